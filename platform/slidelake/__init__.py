@@ -1,0 +1,27 @@
+"""Whole-slide images to a queryable store of patch embeddings and validated patient-level models."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from slidelake.lake import Lake
+
+__version__ = "0.1.0"
+
+# These libraries read their switches when imported, and the processes that we start inherit them.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("LANCE_LOG", "error")
+
+
+def open(uri: str | os.PathLike[str] | None = None, *, address: str | None = None) -> Lake:
+    """Open the lake at a folder or `s3://` prefix; by default `$SLIDELAKE_LAKE`, or else `./lake`.
+
+    Work goes to the Ray cluster at `address` or `$RAY_ADDRESS`; without one, a private local Ray starts.
+    """
+    from slidelake.lake import Lake
+
+    return Lake(uri or os.environ.get("SLIDELAKE_LAKE") or "lake", address=address)

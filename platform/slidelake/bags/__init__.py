@@ -1,0 +1,1 @@
+"""The patches of each patient, ready to be batched."""

@@ -1,0 +1,1 @@
+"""Running the compute layer on Ray."""

@@ -1,0 +1,131 @@
+"""The device side of embedding: full batches, back to back, whichever slides they come from."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slidelake.embedding.feed import Reading, feed
+from slidelake.embedding.job import Job, Outcome
+from slidelake.embedding.runner import Runner
+from slidelake.errors import SlideError
+from slidelake.slides.plan import Chunk
+
+Advance = Callable[[Job, float, int], None]
+"""Told the share of a job that has just been read, and how many patches that was."""
+
+
+def embed_slides(
+    jobs: Iterable[Job],
+    runners: Mapping[str, Runner],
+    device: torch.device,
+    *,
+    threads: int,
+    advance: Advance = lambda *_: None,
+) -> Iterator[Outcome]:
+    """One outcome per job, in order. `threads` decode while the device works."""
+    lanes = {name: _Lane(runner) for name, runner in runners.items()}
+    recipes = {name: runner.extractor.recipe for name, runner in runners.items()}
+    transfers = torch.cuda.Stream(device) if device.type == "cuda" else None
+    read: deque[Reading] = deque()
+    for reading, future in feed(jobs, recipes, threads=threads, pin=transfers is not None):
+        job = reading.outcome.job
+        for name in (
+            lanes.keys() - job.extractors
+        ):  # or a finished slide would wait on a batch that never fills
+            lanes[name].drain()
+        if future is None:
+            reading.resources.close()
+            read.append(reading)
+        elif error := future.exception():
+            reading.fail(error)  # type: ignore[arg-type]
+        elif not reading.outcome.failure:
+            chunk, pixels = future.result()
+            _count(reading, chunk)
+            if len(pixels):
+                patches = _upload(pixels, device, transfers).permute(0, 3, 1, 2)
+                for name in job.extractors:
+                    lanes[name].add(reading, patches)
+            advance(job, (len(pixels) + chunk.unreadable + chunk.background) / reading.planned, len(pixels))
+        while read and not read[0].owed:
+            yield _finish(read.popleft())
+    for lane in lanes.values():
+        lane.drain()
+    yield from map(_finish, read)
+
+
+class _Lane:
+    """Packs one extractor's patches into batches, and keeps one on the device while the next is made."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._name = runner, runner.extractor.name
+        self._waiting: list[Tensor] = []
+        self._running: deque[Callable[[], np.ndarray]] = deque()
+        self._owners: deque[tuple[Reading, int]] = deque()
+
+    def add(self, reading: Reading, patches: Tensor) -> None:
+        self._waiting.append(self._runner.prepare(patches, reading.colours[self._name]))
+        self._owners.append((reading, len(patches)))
+        reading.owed += len(patches)
+        size = self._runner.batch_size
+        if sum(map(len, self._waiting)) >= size:
+            batches = list(torch.cat(self._waiting).split(size))
+            self._waiting = [batches.pop()] if len(batches[-1]) < size else []
+            for batch in batches:
+                self._running.append(self._runner.start(batch))
+                self._collect(leave=1)
+
+    def drain(self) -> None:
+        if self._waiting:
+            self._running.append(self._runner.start(torch.cat(self._waiting)))
+            self._waiting = []
+        self._collect(leave=0)
+
+    def _collect(self, *, leave: int) -> None:
+        while len(self._running) > leave:
+            vectors = self._running.popleft()()
+            while len(vectors):
+                reading, count = self._owners.popleft()
+                own, vectors = vectors[:count], vectors[count:]
+                if len(own) < count:
+                    self._owners.appendleft((reading, count - len(own)))
+                reading.vectors[self._name].append(own)
+                reading.owed -= len(own)
+                if not np.isfinite(own).all():
+                    reading.fail(
+                        SlideError(f"{self._name} gives values that float16 cannot hold. Check its weights")
+                    )
+
+
+def _upload(pixels: Tensor, device: torch.device, transfers: torch.cuda.Stream | None) -> Tensor:
+    if transfers is None:
+        return pixels
+    with torch.cuda.stream(transfers):
+        uploaded = pixels.to(device, non_blocking=True)
+    torch.cuda.current_stream().wait_stream(transfers)
+    uploaded.record_stream(torch.cuda.current_stream())
+    return uploaded
+
+
+def _count(reading: Reading, chunk: Chunk) -> None:
+    outcome = reading.outcome
+    reading.corners.append(chunk.corners)
+    outcome.unreadable += chunk.unreadable
+    outcome.background += chunk.background
+    if outcome.unreadable > outcome.job.max_unreadable * reading.planned:
+        share = f"{outcome.job.max_unreadable:.0%} of its {reading.planned:,} patches"
+        reading.fail(SlideError(f"damaged tiles cost over {share}. Copy it again, or raise --max-unreadable"))
+
+
+def _finish(reading: Reading) -> Outcome:
+    outcome = reading.outcome
+    if not any(map(len, reading.corners)):
+        reading.fail(
+            SlideError("no tissue was found. Look at `slidelake preview`, and exclude it if it is blank")
+        )
+    if not outcome.failure:
+        outcome.corners = np.concatenate(reading.corners)
+        outcome.vectors = {name: np.concatenate(parts) for name, parts in reading.vectors.items()}
+    return outcome

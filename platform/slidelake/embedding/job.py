@@ -1,0 +1,31 @@
+"""What goes into the embedding engine, and what comes out."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+MAX_UNREADABLE = 0.05
+
+
+@dataclass(frozen=True)
+class Job:
+    """One pass over a slide, for extractors whose tiling agrees."""
+
+    uri: str
+    mpp: float
+    extractors: tuple[str, ...]
+    max_unreadable: float = MAX_UNREADABLE
+    """The share of its patches that damaged tiles may cost before the slide fails."""
+    sample: int | None = None
+    """Embed only about this many patches, evenly spread."""
+
+
+@dataclass
+class Outcome:
+    job: Job
+    corners: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    extent: int = 0
+    vectors: dict[str, np.ndarray] = field(default_factory=dict)
+    unreadable: int = 0
+    background: int = 0
+    failure: str | None = None

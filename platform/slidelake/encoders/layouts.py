@@ -1,0 +1,90 @@
+"""Published checkpoints' tensor names, translated to those of our networks."""
+
+import re
+from typing import Any
+
+import torch
+from timm.layers import resample_abs_pos_embed
+from torch import Tensor
+
+State = dict[str, Tensor]
+
+_TRANSFORMERS_NAMES = [
+    (r"^(vit|dinov2)\.", ""),
+    (r"^embeddings\.position_embeddings", "pos_embed"),
+    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
+    (r"^embeddings\.", ""),
+    (r"^encoder\.layer\.", "blocks."),
+    (r"^layernorm\.", "norm."),
+    (r"layernorm_before", "norm1"),
+    (r"layernorm_after", "norm2"),
+    (r"attention\.attention\.", "attn."),
+    (r"attention\.output\.dense", "attn.proj"),
+    (r"intermediate\.dense|mlp\.weights_in", "mlp.fc1"),
+    (r"output\.dense|mlp\.weights_out", "mlp.fc2"),
+    (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
+]
+
+
+def translate(state: State, layout: str, trunk: Any) -> State:
+    state = {name.removeprefix("module."): tensor for name, tensor in state.items()}
+    if layout == "conch":
+        state = _conch(state)
+    else:
+        state = {"timm": _timm, "transformers": _transformers, "ctranspath": _ctranspath}[layout](state)
+        heads = trunk.pretrained_cfg.get("classifier") or ()
+        unused = (
+            "mask_token",
+            "pooler.",
+            *(f"{head}." for head in ([heads] if isinstance(heads, str) else heads)),
+        )
+        state = {f"trunk.{name}": tensor for name, tensor in state.items() if not name.startswith(unused)}
+    if "trunk.pos_embed" in state and hasattr(trunk, "no_embed_class"):
+        state["trunk.pos_embed"] = _fit_positions(state["trunk.pos_embed"], layout, trunk)
+    return state
+
+
+def _timm(state: State) -> State:
+    """Also DINOv2's training checkpoints, which keep the network in `backbone` and its blocks in chunks."""
+    if any(name.startswith("backbone.") for name in state):
+        state = _below("backbone.", state)
+    return {re.sub(r"^blocks\.\d+\.(\d+)\.", r"blocks.\1.", name): tensor for name, tensor in state.items()}
+
+
+def _transformers(state: State) -> State:
+    for pattern, replacement in _TRANSFORMERS_NAMES:
+        state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}
+    for query in [name for name in state if ".attn.query." in name]:
+        parts = [state.pop(query.replace("query", part)) for part in ("query", "key", "value")]
+        state[query.replace("query", "qkv")] = torch.cat(parts)
+    return state
+
+
+def _ctranspath(state: State) -> State:
+    """timm now downsamples at the start of a stage rather than at the end, and computes the masks."""
+    return {
+        re.sub(r"^layers\.(\d)\.downsample", lambda at: f"layers.{int(at[1]) + 1}.downsample", name): tensor
+        for name, tensor in state.items()
+        if not name.endswith(("attn_mask", "relative_position_index"))
+    }
+
+
+def _conch(state: State) -> State:
+    visual = _below("visual.", state)
+    kept = {name: tensor for name, tensor in visual.items() if name.startswith(("trunk.", "ln_contrast."))}
+    return kept | _below("attn_pool_contrast.", visual)
+
+
+def _below(prefix: str, state: State) -> State:
+    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+
+
+def _fit_positions(positions: Tensor, layout: str, trunk: Any) -> Tensor:
+    """Resample a position table trained at another image size, the way that its own library does."""
+    return resample_abs_pos_embed(
+        positions,
+        new_size=list(trunk.patch_embed.grid_size),
+        num_prefix_tokens=0 if trunk.no_embed_class else trunk.num_prefix_tokens,
+        interpolation="bilinear" if layout == "conch" else "bicubic",
+        antialias=layout == "timm",
+    )

@@ -1,0 +1,51 @@
+"""Rewrites that give the same vectors for less arithmetic."""
+
+import itertools
+from typing import Any
+
+from timm.layers import Attention
+from timm.models import ResNet, VisionTransformer
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils import fuse_conv_bn_eval
+
+
+def take_shortcuts(network: Any) -> None:
+    trunk = network.trunk
+    if type(trunk) is ResNet:
+        _fold_batch_norms(trunk)
+    elif type(trunk) is VisionTransformer and getattr(network, "pooling", None) == "model":
+        last = trunk.blocks[-1]
+        plain = (
+            type(last) is Block and type(last.attn) is Attention and getattr(last.attn, "gate", None) is None
+        )
+        if trunk.global_pool == "token" and plain:
+            trunk.blocks[-1] = ClassTokenBlock(last)
+
+
+def _fold_batch_norms(resnet: ResNet) -> None:
+    # In this family a normalisation is always declared straight after the convolution that it follows.
+    for parent in list(resnet.modules()):
+        for (name, conv), (next_name, norm) in itertools.pairwise(list(parent.named_children())):
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                setattr(parent, name, fuse_conv_bn_eval(conv, norm))
+                setattr(parent, next_name, nn.Identity())
+
+
+class ClassTokenBlock(nn.Module):
+    """A transformer's last block, computed for the one token that is read out."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        block, attention = self.block, self.block.attn
+        qkv = attention.qkv(block.norm1(tokens)).unflatten(-1, (3, attention.num_heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(
+            attention.q_norm(query[:, :, :1]), attention.k_norm(key), value
+        )
+        token = tokens[:, :1] + block.ls1(attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2))))
+        return token + block.ls2(block.mlp(block.norm2(token)))

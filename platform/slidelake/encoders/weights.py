@@ -1,0 +1,97 @@
+"""Loading an encoder's weights: strictly, and without running anything in the file."""
+
+import hashlib
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import timm
+import torch
+
+from slidelake.encoders.catalogue import TIMM_PREFIX
+from slidelake.encoders.hub import checkpoint_path
+from slidelake.encoders.layouts import State, translate
+from slidelake.encoders.networks import empty_network
+from slidelake.encoders.record import Encoder
+from slidelake.errors import InputError, SlidelakeError, some
+
+_WRAPPERS = ("state_dict", "teacher", "model")
+
+
+@dataclass(frozen=True)
+class Weights:
+    arrays: dict[str, np.ndarray]
+    """Named as the network names them. NumPy, because Ray shares it between processes without copies."""
+    digest: str
+    """Of the tensors' values, so the same in any file format."""
+    dim: int
+
+
+def load_weights(encoder: Encoder) -> Weights:
+    try:
+        network: Any = empty_network(encoder)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"timm cannot build {encoder.name}: {error}. Check its architecture.") from None
+    if encoder.name.startswith(TIMM_PREFIX) and not encoder.weights:
+        source, published = encoder.name, _from_timm(encoder)
+    else:
+        path = checkpoint_path(encoder)
+        source, published = str(path), _read(path)
+    published = {name: t.float() if t.is_floating_point() else t for name, t in published.items()}
+    try:
+        state = translate(published, encoder.layout, network.trunk)
+        missing, unexpected = network.load_state_dict(state, strict=False, assign=True)
+        problem = (
+            f"it lacks {some(missing, 3)}" if missing else unexpected and f"it adds {some(unexpected, 3)}"
+        )
+    except (RuntimeError, KeyError) as error:
+        problem = some(str(error).split("\n\t")[1:] or [error], 1)
+    if problem:
+        raise InputError(f"{source} does not hold weights for {encoder.name}: {problem}. Check --weights.")
+    arrays = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
+    return Weights(arrays, _digest(published), network.dim)
+
+
+def _read(path: Path) -> State:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except (
+        pickle.UnpicklingError,
+        safetensors.SafetensorError,
+        RuntimeError,
+        EOFError,
+        OSError,
+        LookupError,
+    ):
+        raise InputError(
+            f"{path} is damaged, or holds Python objects besides tensors, which are never loaded. "
+            "Download it again, or save its state_dict alone."
+        ) from None
+    for wrapper in _WRAPPERS:
+        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
+            content = content[wrapper]
+    tensors = content.items() if isinstance(content, dict) else ()
+    return {name: tensor.detach() for name, tensor in tensors if isinstance(tensor, torch.Tensor)}
+
+
+def _from_timm(encoder: Encoder) -> State:
+    try:
+        return timm.create_model(encoder.architecture, pretrained=True, num_classes=0).state_dict()
+    except (OSError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise SlidelakeError(
+            f"timm could not fetch {encoder.architecture}: {cause} Give --weights."
+        ) from None
+
+
+def _digest(state: State) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(state.items()):
+        if tensor.is_floating_point():
+            digest.update(tensor.contiguous().numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Bringing slides, labels and other tools' features into the lake."""

@@ -1,0 +1,1 @@
+"""Multiple-instance models: one file each, behind one interface."""

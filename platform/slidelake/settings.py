@@ -1,0 +1,62 @@
+"""The base of everything that users configure: immutable, and strict about unknown keys."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+import yaml
+
+from slidelake.errors import InputError
+
+
+class Settings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Any, *, source: object) -> Self:
+        """Validate `values`; an error names `source` and each wrong key."""
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            problems = dict.fromkeys(_describe(problem) for problem in error.errors())
+            raise InputError(f"{source}: {'; '.join(problems)}.") from None
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        return f"{key} is not a setting (check its spelling and indentation)"
+    if problem["type"] == "missing":
+        return f"{key} is required"
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"{key}: {message}" if key else message
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:  # PyYAML would silently keep the last
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            values = yaml.load(file, _UniqueKeyLoader)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML; correct it: {error}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} holds no settings. Write them as lines of `key: value`.")
+    return values
+
+
+def digest(*parts: Any) -> str:
+    """A SHA-256 of JSON-like values that is the same in every process and release."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

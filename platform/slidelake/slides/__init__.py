@@ -1,0 +1,1 @@
+"""Reading whole-slide images and choosing their patches."""

@@ -1,0 +1,104 @@
+"""Decoding a TIFF page's tiles to RGB, at reduced scale where the codec can skip the finer detail."""
+
+import struct
+from collections.abc import Callable
+
+import cv2
+import imagecodecs
+import numpy as np
+import simplejpeg
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TiffPage
+
+Decoder = Callable[[bytes], np.ndarray]
+
+_APERIO_YCBCR = 33003
+_JPEG2000 = (_APERIO_YCBCR, 33005, 34712)
+_START, _JFIF = b"\xff\xd8", b"\xff\xe0"
+_ADOBE = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # one more byte follows: 0 for RGB, 1 for YCbCr
+
+
+def is_rgb(page: TiffPage) -> bool:
+    compressed = page.compression in (COMPRESSION.JPEG, *_JPEG2000)
+    colours = page.photometric == PHOTOMETRIC.RGB or (compressed and page.photometric == PHOTOMETRIC.YCBCR)
+    return colours and page.dtype == np.uint8 and page.samplesperpixel == 3
+
+
+def decoders(page: TiffPage, sample: bytes, *, trust_jfif: bool) -> dict[int, Decoder]:
+    """A decoder for each factor by which this page's tiles, of which `sample` is one, can be reduced."""
+    if page.is_tiled and page.planarconfig == PLANARCONFIG.CONTIG:
+        factors = [
+            factor for factor in (1, 2, 4, 8) if page.tilewidth % factor == page.tilelength % factor == 0
+        ]
+        if page.compression == COMPRESSION.JPEG:
+            ycbcr = page.photometric == PHOTOMETRIC.YCBCR or (trust_jfif and sample[2:4] == _JFIF)
+            return {factor: _jpeg(page, factor, ycbcr=ycbcr) for factor in factors}
+        if page.compression in _JPEG2000:
+            factors = factors[: 1 + _droppable_resolutions(sample)]
+            return {factor: _jpeg2000(factor, ycbcr=page.compression == _APERIO_YCBCR) for factor in factors}
+    # Index 0 is a whole tile or strip; tifffile uses the index for nothing but the segment's shape.
+    return {1: lambda data: np.asarray(page.decode(data, 0, jpegtables=page.jpegtables)[0])[0]}
+
+
+def _jpeg(page: TiffPage, factor: int, *, ycbcr: bool) -> Decoder:
+    # The TIFF tags know the colour space and the tile does not: an Adobe marker passes it to libjpeg.
+    header = _START + _ADOBE + bytes([ycbcr]) + (page.jpegtables or b"")[2:-2]
+    height, width = page.tilelength // factor, page.tilewidth // factor
+
+    def decode(data: bytes) -> np.ndarray:
+        # libjpeg would let a JFIF marker overrule the Adobe one.
+        start = 4 + int.from_bytes(data[4:6]) if data[2:4] == _JFIF else 2
+        return simplejpeg.decode_jpeg(header + data[start:], min_height=height, min_width=width, strict=True)
+
+    return decode
+
+
+def _jpeg2000(factor: int, *, ycbcr: bool) -> Decoder:
+    def decode(data: bytes) -> np.ndarray:
+        if factor > 1:
+            data = _drop_resolutions(data, factor.bit_length() - 1)
+        tile = imagecodecs.jpeg2k_decode(data, numthreads=1)
+        return cv2.cvtColor(tile[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB) if ycbcr else tile
+
+    return decode
+
+
+# No JPEG 2000 binding both reduces resolution and releases the GIL. But where the coarse resolutions come
+# first in a codestream, its start is the codestream of a smaller image: only the header has to say so.
+_SIZ, _COD, _QCD, _COM, _SOT = 0xFF51, 0xFF52, 0xFF5C, 0xFF64, 0xFF90
+
+
+def _main_header(data: bytes) -> tuple[list[tuple[int, bytes]], int]:
+    """The marker segments before the first tile-part (ITU-T T.800, annex A), and where that starts."""
+    segments, position = [], 2
+    while (marker := int.from_bytes(data[position : position + 2])) != _SOT and marker > 0xFF00:
+        end = position + 2 + int.from_bytes(data[position + 2 : position + 4])
+        segments.append((marker, data[position + 4 : end]))
+        position = end
+    return segments, position
+
+
+def _droppable_resolutions(data: bytes) -> int:
+    segments, body = _main_header(data)
+    header = dict(segments)
+    if header.keys() - {_COM} != {_SIZ, _COD, _QCD} or data[body + 12 : body + 14] != b"\xff\x93":
+        return 0
+    width, height, left, top, tile_width, tile_height = struct.unpack_from(">6I", header[_SIZ], 2)
+    _, progression, layers, _, levels = struct.unpack_from(">BBHBB", header[_COD])
+    one_tile = left == top == 0 and tile_width >= width and tile_height >= height
+    coarse_first = progression in (1, 2) or (progression == 0 and layers == 1)
+    return levels if one_tile and coarse_first else 0
+
+
+def _drop_resolutions(data: bytes, count: int) -> bytes:
+    if _droppable_resolutions(data) < count:
+        raise ValueError("this tile is coded unlike the others")
+    segments, body = _main_header(data)
+    header = {marker: bytearray(content) for marker, content in segments}
+    sizes = struct.unpack_from(">6I", header[_SIZ], 2)
+    struct.pack_into(">6I", header[_SIZ], 2, *(-(-size >> count) for size in sizes))
+    header[_COD][5] -= count
+    del header[_COD][11 + header[_COD][5] :]  # precinct sizes, where there are any: one per resolution
+    bytes_per_subband = (1, 0, 2)[header[_QCD][0] & 0x1F]
+    del header[_QCD][len(header[_QCD]) - 3 * count * bytes_per_subband :]
+    rewritten = (struct.pack(">HH", marker, len(content) + 2) + content for marker, content in header.items())
+    return data[:2] + b"".join(rewritten) + data[body:]

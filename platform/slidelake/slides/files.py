@@ -1,0 +1,75 @@
+"""Finding slides on disk, and telling whether a slide's bytes have changed."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from slidelake.errors import SlideError
+
+SLIDE_SUFFIXES = {
+    ".svs",
+    ".tif",
+    ".tiff",
+    ".ndpi",
+    ".mrxs",
+    ".scn",
+    ".bif",
+    ".vms",
+    ".vmu",
+    ".svslide",
+    ".czi",
+}
+PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg"}
+_SAMPLES, _SAMPLE_BYTES = 16, 16_384
+
+
+def find_slides(folder: Path, *, pictures: bool) -> Iterator[Path]:
+    """The slides below a folder. A folder of DICOM files is one slide."""
+    suffixes = SLIDE_SUFFIXES | PICTURE_SUFFIXES if pictures else SLIDE_SUFFIXES
+    entries = [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
+    if dicom_files(folder):
+        yield folder
+    mirax_data = {entry.stem for entry in entries if entry.suffix.lower() == ".mrxs"}
+    for entry in entries:
+        if entry.is_dir():
+            if entry.name not in mirax_data:
+                yield from find_slides(entry, pictures=pictures)
+        elif entry.suffix.lower() in suffixes:
+            yield entry
+
+
+def dicom_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!.]*.[dD][cC][mM]"))
+
+
+def slide_name(path: Path) -> str:
+    return path.name if path.is_dir() else path.stem.removesuffix(".ome")
+
+
+def stamp(path: Path) -> str:
+    """Sizes and modification times. While these stand, the digest need not be taken again."""
+    stats = [member.stat() for member in _members(path)]
+    return f"{sum(stat.st_size for stat in stats)}:{max(stat.st_mtime_ns for stat in stats)}"
+
+
+def content_digest(path: Path) -> str:
+    """A digest of each file's size and evenly spread samples: reading a cohort whole would take hours."""
+    digest = hashlib.sha256()
+    for member in _members(path):
+        with member.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(str(size).encode())
+            for sample in range(_SAMPLES):
+                file.seek(max(0, size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _members(path: Path) -> list[Path]:
+    members = dicom_files(path) if path.is_dir() else [path]
+    if not members or not path.exists():
+        raise SlideError("the file is not there. If it has moved, run add-slides on its new place")
+    if path.suffix.lower() == ".mrxs":
+        members += sorted(path.with_suffix("").glob("*.*"))
+    return members

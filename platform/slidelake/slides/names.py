@@ -1,0 +1,42 @@
+"""What TCGA and CPTAC names say about a slide, a sample or a patient."""
+
+import re
+from dataclasses import dataclass
+
+_TCGA = re.compile(
+    r"(?P<patient>TCGA-(?P<site>\w\w)-\w{4})(?![A-Z0-9])"
+    r"(?:-(?P<sample>\d\d)[A-Z]?(?:-\d\d\w?-(?P<section>DX|TS|BS|MS))?)?"
+)
+_CPTAC = re.compile(r"(?P<patient>C3[LN]-\d{5}|\d\d(?:BR|CO|OV)\d{3})(?![A-Z0-9])")
+
+
+@dataclass(frozen=True)
+class Barcode:
+    patient: str
+    sample_type: str | None = None
+    preparation: str | None = None
+    site: str | None = None
+
+
+def parse_barcode(name: str) -> Barcode | None:
+    name = name.upper()
+    if tcga := _TCGA.match(name):
+        return Barcode(
+            patient=tcga["patient"],
+            sample_type=tcga["sample"] and _sample_type(int(tcga["sample"])),
+            preparation=tcga["section"] and ("diagnostic" if tcga["section"] == "DX" else "frozen"),
+            site=tcga["site"],
+        )
+    if cptac := _CPTAC.match(name):
+        return Barcode(cptac["patient"])
+    return None
+
+
+def _sample_type(code: int) -> str:
+    if code in (1, 3, 5, 9):
+        return "primary"
+    if code in (2, 4, 40):
+        return "recurrent"
+    if code in (6, 7):
+        return "metastatic"
+    return "normal" if 10 <= code <= 19 else "other"

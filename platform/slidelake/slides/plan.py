@@ -1,0 +1,130 @@
+"""Choosing a slide's patches, in micrometres, and reading them."""
+
+import math
+from dataclasses import dataclass
+from typing import NewType
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from slidelake.errors import SlideError
+from slidelake.slides import tissue
+from slidelake.slides.layer import Layer
+from slidelake.slides.overview import Mapper, Overview, read_overview
+from slidelake.slides.recipe import Tiling
+from slidelake.slides.slide import Slide
+
+SlidePixels = NewType("SlidePixels", int)
+
+MAX_PATCHES = 5_000_000
+_MAX_ENLARGEMENT = 1.5
+_MAX_INK = 0.1
+_CHUNK_BYTES = 6 << 20
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive patches as they are stored, not yet resized, less those counted here."""
+
+    corners: np.ndarray
+    pixels: np.ndarray
+    unreadable: int
+    background: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    tiling: Tiling
+    corners: np.ndarray
+    """Level-0 (x, y) of each patch's top left, row by row."""
+    extent: SlidePixels
+    layer: Layer
+    overview: Overview
+    tissue: np.ndarray
+
+    @property
+    def side(self) -> int:
+        return round(self.extent / self.layer.downsample)
+
+    def runs(self) -> list[slice]:
+        length = max(1, _CHUNK_BYTES // (3 * self.side**2))
+        return [slice(start, start + length) for start in range(0, len(self.corners), length)]
+
+
+class PatchReader:
+    """Reads each of a plan's runs once, from any thread."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._cut = plan.layer.cutter(plan.corners, plan.side)
+
+    def __call__(self, run: slice) -> Chunk:
+        tiling, (pixels, intact) = self._plan.tiling, self._cut(run)
+        keep = intact
+        if tiling.min_edges:
+            keep = intact & [_edge_share(patch, tiling.patch_px) >= tiling.min_edges for patch in pixels]
+        return Chunk(
+            corners=self._plan.corners[run][keep],
+            pixels=pixels if keep.all() else pixels[keep],
+            unreadable=int((~intact).sum()),
+            background=int((intact & ~keep).sum()),
+        )
+
+
+def plan_patches(slide: Slide, mpp: float, tiling: Tiling, mapper: Mapper = map) -> Plan:
+    if mpp > tiling.mpp * _MAX_ENLARGEMENT:
+        raise SlideError(
+            f"at {mpp:.4g} µm/px it is too coarse for patches at {tiling.mpp:.4g}. "
+            "Use a finer scan, or a recipe with a larger mpp"
+        )
+    layer = slide.layers_for(tiling.mpp / mpp)[0]
+    # Whole pixels of a layer that is reduced by a power of two, so that no patch starts between two of them.
+    unit = 2 ** round(math.log2(layer.downsample))
+    extent = SlidePixels(unit * round(tiling.patch_px * tiling.mpp / mpp / unit))
+    corners = _grid(slide, extent, stride=unit * max(1, round(extent * (1 - tiling.overlap) / unit)))
+    # A level's downsample may be 3.9998: name the level-0 pixel at which the level's pixel really starts.
+    corners = np.rint(np.rint(corners / layer.downsample) * layer.downsample).astype(np.int64)
+    overview = read_overview(slide, mpp, mapper)
+    mask, ink = _find_tissue(overview.pixels, tiling)
+    # What cannot be read may be tissue: it stays in the plan, so that it is counted as lost.
+    keep = mask_share(mask | overview.unreadable, overview, corners, extent) >= tiling.min_tissue
+    if ink is not None:
+        keep &= mask_share(ink, overview, corners, extent) <= _MAX_INK
+    return Plan(tiling, corners[keep], extent, layer, overview, mask)
+
+
+def _grid(slide: Slide, extent: int, *, stride: int) -> np.ndarray:
+    left, top, width, height = slide.bounds
+    xs = np.arange(left, left + width - extent + 1, stride)
+    ys = np.arange(top, top + height - extent + 1, stride)
+    if len(xs) * len(ys) > MAX_PATCHES:
+        raise SlideError(
+            f"the recipe cuts it into more than {MAX_PATCHES:,} patches. Use larger ones or less overlap"
+        )
+    return np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
+
+
+def _find_tissue(pixels: np.ndarray, tiling: Tiling) -> tuple[np.ndarray, np.ndarray | None]:
+    if tiling.tissue == "none":
+        return np.ones(pixels.shape[:2], bool), None
+    mask, ink = (
+        (tissue.otsu_tissue(pixels), None) if tiling.tissue == "otsu" else tissue.stained_tissue(pixels)
+    )
+    return tissue.tidy(mask, min_region_mm2=tiling.min_region_mm2, max_hole_mm2=tiling.max_hole_mm2), ink
+
+
+def mask_share(mask: np.ndarray, overview: Overview, corners: np.ndarray, extent: int) -> np.ndarray:
+    """How much of each patch the mask covers."""
+    sums = cv2.integral(mask.view(np.uint8))
+    low = np.minimum(overview.locate(corners), np.array(mask.shape[::-1]) - 1)
+    high = np.maximum(overview.locate(corners + extent), low + 1)
+    (left, top), (right, bottom) = low.T, high.T
+    covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    return covered / (high - low).prod(axis=1)
+
+
+def _edge_share(patch: np.ndarray, patch_px: int) -> float:
+    """El Nahhas et al. (2025) take a patch with few Canny edges for background."""
+    luma = Image.fromarray(cv2.cvtColor(patch, cv2.COLOR_RGB2GRAY)).resize((patch_px, patch_px))
+    return np.count_nonzero(cv2.Canny(np.asarray(luma), 40, 100)) / patch_px**2

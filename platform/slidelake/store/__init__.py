@@ -1,0 +1,1 @@
+"""The lake's Lance tables and the rules for committing to them."""

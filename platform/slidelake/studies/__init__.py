@@ -1,0 +1,1 @@
+"""Studies: from a YAML file to fits, predictions and tracked runs."""
