@@ -1,7 +1,9 @@
 """Failures that a user can act on. The command line shows their message and no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+_LISTED = 200
 
 
 class SlidelakeError(Exception):
@@ -14,6 +16,26 @@ class InputError(SlidelakeError):
 
 class SlideError(InputError):
     """One slide cannot be used. The others can go on."""
+
+
+class PartlyFailedError(SlidelakeError):
+    """Some slides or files failed. The work on the others is done and stored."""
+
+    def __init__(self, summary: str, failures: Mapping[str, str]) -> None:
+        self.failures = dict(failures)
+        lines = [f"  {name}: {cause}." for name, cause in list(failures.items())[:_LISTED]]
+        more = [f"  and {len(failures) - _LISTED:,} more"] if len(failures) > _LISTED else []
+        super().__init__("\n".join([summary, *lines, *more]))
+
+
+class AllRefusedError(PartlyFailedError, InputError):
+    """None of the files given could be used."""
+
+
+def refuse(failures: Mapping[str, str], *, total: int, what: str) -> None:
+    if failures:
+        kind = AllRefusedError if len(failures) == total else PartlyFailedError
+        raise kind(f"{len(failures):,} of {total:,} {what}:", failures)
 
 
 def some(names: Iterable[object], limit: int = 5) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.feed import Reading, feed
 from slidelake.embedding.job import Job, Outcome
 from slidelake.embedding.runner import Runner
@@ -17,25 +18,35 @@ Advance = Callable[[Job, float, int], None]
 """Told the share of a job that has just been read, and how many patches that was."""
 
 
-def embed_slides(
-    jobs: Iterable[Job],
-    runners: Mapping[str, Runner],
-    device: torch.device,
-    *,
-    threads: int,
-    advance: Advance = lambda *_: None,
+class Engine:
+    def __init__(
+        self,
+        extractors: Iterable[Extractor],
+        weights: Mapping[str, Mapping[str, np.ndarray]],
+        device: torch.device,
+        *,
+        threads: int,
+    ) -> None:
+        """`weights` are by digest. `threads` decode while the device works."""
+        self.runners = {it.name: Runner(it, weights[it.weights_digest], device) for it in extractors}
+        self._device, self._threads = device, threads
+
+    def embed(self, jobs: Iterable[Job], advance: Advance = lambda *_: None) -> Iterator[Outcome]:
+        """One outcome per job, in order."""
+        return _embed(jobs, self.runners, self._device, self._threads, advance)
+
+
+def _embed(
+    jobs: Iterable[Job], runners: Mapping[str, Runner], device: torch.device, threads: int, advance: Advance
 ) -> Iterator[Outcome]:
-    """One outcome per job, in order. `threads` decode while the device works."""
     lanes = {name: _Lane(runner) for name, runner in runners.items()}
     recipes = {name: runner.extractor.recipe for name, runner in runners.items()}
     transfers = torch.cuda.Stream(device) if device.type == "cuda" else None
     read: deque[Reading] = deque()
     for reading, future in feed(jobs, recipes, threads=threads, pin=transfers is not None):
         job = reading.outcome.job
-        for name in (
-            lanes.keys() - job.extractors
-        ):  # or a finished slide would wait on a batch that never fills
-            lanes[name].drain()
+        for name in lanes.keys() - job.extractors:
+            lanes[name].drain()  # or a finished slide would wait on a batch that never fills
         if future is None:
             reading.resources.close()
             read.append(reading)
@@ -94,9 +105,7 @@ class _Lane:
                 reading.vectors[self._name].append(own)
                 reading.owed -= len(own)
                 if not np.isfinite(own).all():
-                    reading.fail(
-                        SlideError(f"{self._name} gives values that float16 cannot hold. Check its weights")
-                    )
+                    reading.fail(SlideError(f"{self._name} gives values that float16 cannot hold. Check its weights"))
 
 
 def _upload(pixels: Tensor, device: torch.device, transfers: torch.cuda.Stream | None) -> Tensor:
@@ -122,9 +131,7 @@ def _count(reading: Reading, chunk: Chunk) -> None:
 def _finish(reading: Reading) -> Outcome:
     outcome = reading.outcome
     if not any(map(len, reading.corners)):
-        reading.fail(
-            SlideError("no tissue was found. Look at `slidelake preview`, and exclude it if it is blank")
-        )
+        reading.fail(SlideError("no tissue was found. Look at `slidelake preview`, and exclude it if it is blank"))
     if not outcome.failure:
         outcome.corners = np.concatenate(reading.corners)
         outcome.vectors = {name: np.concatenate(parts) for name, parts in reading.vectors.items()}

@@ -2,14 +2,11 @@
 
 import dataclasses
 import math
-import queue
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +17,7 @@ from slidelake.errors import SlideError
 from slidelake.slides.plan import Chunk, PatchReader, plan_patches
 from slidelake.slides.recipe import Recipe
 from slidelake.slides.slide import open_slide
-
-T = TypeVar("T")
+from slidelake.threads import ahead
 
 
 @dataclass(eq=False)
@@ -63,12 +59,10 @@ def feed(jobs: Iterable[Job], recipes: Mapping[str, Recipe], *, threads: int, pi
                             yield reading, decoders.submit(_read, reader, run, pin)
                 yield reading, None
 
-        yield from _ahead(items(), depth=4 * threads)
+        yield from ahead(items(), depth=4 * threads)
 
 
-def _plan(
-    reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecutor
-) -> tuple[PatchReader, list[slice]]:
+def _plan(reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecutor) -> tuple[PatchReader, list[slice]]:
     job = reading.outcome.job
     slide = reading.resources.enter_context(open_slide(Path(job.uri)))
     plan = plan_patches(slide, job.mpp, recipes[job.extractors[0]].tiling, pool.map)
@@ -76,9 +70,7 @@ def _plan(
         fitted = {recipe: fit_colours(plan, recipe) for recipe in {recipes[name] for name in job.extractors}}
         reading.colours = {name: fitted[recipes[name]] for name in job.extractors}
         if job.sample:
-            plan = dataclasses.replace(
-                plan, corners=plan.corners[:: math.ceil(len(plan.corners) / job.sample)]
-            )
+            plan = dataclasses.replace(plan, corners=plan.corners[:: math.ceil(len(plan.corners) / job.sample)])
     reading.planned, reading.outcome.extent = len(plan.corners), plan.extent
     return PatchReader(plan), plan.runs()
 
@@ -87,30 +79,3 @@ def _read(reader: PatchReader, run: slice, pin: bool) -> tuple[Chunk, torch.Tens
     chunk = reader(run)
     pixels = torch.from_numpy(chunk.pixels)
     return chunk, pixels.pin_memory() if pin else pixels
-
-
-def _ahead(items: Iterator[T], *, depth: int) -> Iterator[T]:
-    """Run an iterator in a thread of its own, up to `depth` items ahead."""
-    ready: queue.Queue[Any] = queue.Queue(depth)
-    abandoned, end = threading.Event(), object()
-
-    def produce() -> None:
-        try:
-            for item in items:
-                ready.put(item)
-                if abandoned.is_set():
-                    return
-            ready.put(end)
-        except Exception as error:
-            ready.put(error)
-
-    threading.Thread(target=produce, name="feed", daemon=True).start()
-    try:
-        while (item := ready.get()) is not end:
-            if isinstance(item, Exception):
-                raise item
-            yield item
-    finally:
-        abandoned.set()
-        while not ready.empty():
-            ready.get()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 MAX_UNREADABLE = 0.05
+TIMEOUT_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Job:
     """The share of its patches that damaged tiles may cost before the slide fails."""
     sample: int | None = None
     """Embed only about this many patches, evenly spread."""
+    number: int = 0
+    """The caller's own name for it."""
 
 
 @dataclass

@@ -13,9 +13,7 @@ from slidelake.errors import InputError, SlidelakeError
 def checkpoint_path(encoder: Encoder) -> Path:
     if encoder.weights:
         if not encoder.weights.is_file():
-            raise InputError(
-                f"The weights file {encoder.weights} is not there. Give its place with --weights."
-            )
+            raise InputError(f"The weights file {encoder.weights} is not there. Give its place with --weights.")
         return encoder.weights
     if not encoder.hub:
         source = encoder.download or "its checkpoint"

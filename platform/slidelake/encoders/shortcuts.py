@@ -17,9 +17,7 @@ def take_shortcuts(network: Any) -> None:
         _fold_batch_norms(trunk)
     elif type(trunk) is VisionTransformer and getattr(network, "pooling", None) == "model":
         last = trunk.blocks[-1]
-        plain = (
-            type(last) is Block and type(last.attn) is Attention and getattr(last.attn, "gate", None) is None
-        )
+        plain = type(last) is Block and type(last.attn) is Attention and getattr(last.attn, "gate", None) is None
         if trunk.global_pool == "token" and plain:
             trunk.blocks[-1] = ClassTokenBlock(last)
 
@@ -44,8 +42,6 @@ class ClassTokenBlock(nn.Module):
         block, attention = self.block, self.block.attn
         qkv = attention.qkv(block.norm1(tokens)).unflatten(-1, (3, attention.num_heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(
-            attention.q_norm(query[:, :, :1]), attention.k_norm(key), value
-        )
+        mixed = F.scaled_dot_product_attention(attention.q_norm(query[:, :, :1]), attention.k_norm(key), value)
         token = tokens[:, :1] + block.ls1(attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2))))
         return token + block.ls2(block.mlp(block.norm2(token)))

@@ -44,9 +44,7 @@ def load_weights(encoder: Encoder) -> Weights:
     try:
         state = translate(published, encoder.layout, network.trunk)
         missing, unexpected = network.load_state_dict(state, strict=False, assign=True)
-        problem = (
-            f"it lacks {some(missing, 3)}" if missing else unexpected and f"it adds {some(unexpected, 3)}"
-        )
+        problem = f"it lacks {some(missing, 3)}" if missing else unexpected and f"it adds {some(unexpected, 3)}"
     except (RuntimeError, KeyError) as error:
         problem = some(str(error).split("\n\t")[1:] or [error], 1)
     if problem:
@@ -84,9 +82,7 @@ def _from_timm(encoder: Encoder) -> State:
         return timm.create_model(encoder.architecture, pretrained=True, num_classes=0).state_dict()
     except (OSError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
-        raise SlidelakeError(
-            f"timm could not fetch {encoder.architecture}: {cause} Give --weights."
-        ) from None
+        raise SlidelakeError(f"timm could not fetch {encoder.architecture}: {cause} Give --weights.") from None
 
 
 def _digest(state: State) -> str:

@@ -26,9 +26,7 @@ def is_rgb(page: TiffPage) -> bool:
 def decoders(page: TiffPage, sample: bytes, *, trust_jfif: bool) -> dict[int, Decoder]:
     """A decoder for each factor by which this page's tiles, of which `sample` is one, can be reduced."""
     if page.is_tiled and page.planarconfig == PLANARCONFIG.CONTIG:
-        factors = [
-            factor for factor in (1, 2, 4, 8) if page.tilewidth % factor == page.tilelength % factor == 0
-        ]
+        factors = [factor for factor in (1, 2, 4, 8) if page.tilewidth % factor == page.tilelength % factor == 0]
         if page.compression == COMPRESSION.JPEG:
             ycbcr = page.photometric == PHOTOMETRIC.YCBCR or (trust_jfif and sample[2:4] == _JFIF)
             return {factor: _jpeg(page, factor, ycbcr=ycbcr) for factor in factors}

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from slidelake import remote
 from slidelake.errors import SlideError
 
 SLIDE_SUFFIXES = {
@@ -22,6 +23,7 @@ SLIDE_SUFFIXES = {
 }
 PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg"}
 _SAMPLES, _SAMPLE_BYTES = 16, 16_384
+_MISSING = "the file is not there. If it has moved, run add-slides on its new place"
 
 
 def find_slides(folder: Path, *, pictures: bool) -> Iterator[Path]:
@@ -47,10 +49,16 @@ def slide_name(path: Path) -> str:
     return path.name if path.is_dir() else path.stem.removesuffix(".ome")
 
 
-def stamp(path: Path) -> str:
+def stamp(uri: str) -> str:
     """Sizes and modification times. While these stand, the digest need not be taken again."""
-    stats = [member.stat() for member in _members(path)]
-    return f"{sum(stat.st_size for stat in stats)}:{max(stat.st_mtime_ns for stat in stats)}"
+    members = [uri] if remote.is_remote(uri) else map(str, _members(Path(uri)))
+    if not (infos := [info for member in members for info in remote.list_files(member)]):
+        raise SlideError(_MISSING)
+    return f"{sum(info.size for info in infos)}:{max(info.mtime_ns for info in infos)}"
+
+
+def stamped_bytes(stamp: str) -> int:
+    return int(stamp.partition(":")[0])
 
 
 def content_digest(path: Path) -> str:
@@ -69,7 +77,7 @@ def content_digest(path: Path) -> str:
 def _members(path: Path) -> list[Path]:
     members = dicom_files(path) if path.is_dir() else [path]
     if not members or not path.exists():
-        raise SlideError("the file is not there. If it has moved, run add-slides on its new place")
+        raise SlideError(_MISSING)
     if path.suffix.lower() == ".mrxs":
         members += sorted(path.with_suffix("").glob("*.*"))
     return members

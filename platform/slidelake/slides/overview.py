@@ -32,9 +32,9 @@ class Overview:
         return np.clip(located, 0, self.pixels.shape[1::-1])
 
 
-def read_overview(slide: Slide, mpp: float, mapper: Mapper = map) -> Overview:
+def read_overview(slide: Slide, mpp: float, mapper: Mapper = map, *, at_mpp: float = OVERVIEW_MPP) -> Overview:
     left, top, width, height = slide.bounds
-    downsample = max(1.0, OVERVIEW_MPP / mpp)
+    downsample = max(1.0, at_mpp / mpp)
     across, down = math.ceil(width / downsample), math.ceil(height / downsample)
     if across * down > _MAX_PIXELS:
         size = f"{width * mpp / 1000:.0f} × {height * mpp / 1000:.0f} mm"
@@ -49,13 +49,9 @@ def read_overview(slide: Slide, mpp: float, mapper: Mapper = map) -> Overview:
         def paste(number: int, cut: Any = cut, blocks: np.ndarray = blocks) -> bool:
             (square,), (intact,) = cut(slice(number, number + 1))
             x, y = blocks[number]
-            small = cv2.resize(square, (_BLOCK, _BLOCK), interpolation=cv2.INTER_AREA)[
-                : down - y, : across - x
-            ]
+            small = cv2.resize(square, (_BLOCK, _BLOCK), interpolation=cv2.INTER_AREA)[: down - y, : across - x]
             pixels[y : y + _BLOCK, x : x + _BLOCK] = small
-            unreadable[y : y + _BLOCK, x : x + _BLOCK] = (
-                False if intact else (small == UNREADABLE).all(axis=2)
-            )
+            unreadable[y : y + _BLOCK, x : x + _BLOCK] = False if intact else (small == UNREADABLE).all(axis=2)
             return not intact
 
         blocks = blocks[list(mapper(paste, range(len(blocks))))]

@@ -23,7 +23,5 @@ def draw_plan(plan: Plan, kept: np.ndarray) -> Image.Image:
     squares = (np.stack([kept, kept + plan.extent], axis=1) - overview.origin) * zoom / overview.downsample
     for top_left, bottom_right in np.rint(squares).astype(int).tolist():
         cv2.rectangle(canvas, top_left, bottom_right, _PATCH)
-    cv2.drawContours(
-        canvas, cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0], -1, _OUTLINE, 2
-    )
+    cv2.drawContours(canvas, cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0], -1, _OUTLINE, 2)
     return Image.fromarray(canvas)

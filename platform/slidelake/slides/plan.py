@@ -99,18 +99,14 @@ def _grid(slide: Slide, extent: int, *, stride: int) -> np.ndarray:
     xs = np.arange(left, left + width - extent + 1, stride)
     ys = np.arange(top, top + height - extent + 1, stride)
     if len(xs) * len(ys) > MAX_PATCHES:
-        raise SlideError(
-            f"the recipe cuts it into more than {MAX_PATCHES:,} patches. Use larger ones or less overlap"
-        )
+        raise SlideError(f"the recipe cuts it into more than {MAX_PATCHES:,} patches. Use larger ones or less overlap")
     return np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
 
 
 def _find_tissue(pixels: np.ndarray, tiling: Tiling) -> tuple[np.ndarray, np.ndarray | None]:
     if tiling.tissue == "none":
         return np.ones(pixels.shape[:2], bool), None
-    mask, ink = (
-        (tissue.otsu_tissue(pixels), None) if tiling.tissue == "otsu" else tissue.stained_tissue(pixels)
-    )
+    mask, ink = (tissue.otsu_tissue(pixels), None) if tiling.tissue == "otsu" else tissue.stained_tissue(pixels)
     return tissue.tidy(mask, min_region_mm2=tiling.min_region_mm2, max_hole_mm2=tiling.max_hole_mm2), ink
 
 

@@ -1,0 +1,3 @@
+from slidelake.cli.app import main
+
+main()

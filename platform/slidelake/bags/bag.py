@@ -1,0 +1,41 @@
+"""What every model takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+
+class Bag(NamedTuple):
+    """A padded batch of bags. Real patches come first, and every bag has at least one."""
+
+    features: Tensor
+    """(bags, patches, dim)"""
+    mask: Tensor
+    """(bags, patches), true for real patches."""
+    positions: Tensor
+    """(bags, patches, 3): the slide's number within the patient, then x and y from 0 to 1 across its tissue."""
+    keys: Tensor
+    """(bags,) int32: the source of each bag's randomness; see `noise`."""
+
+
+class Patches(NamedTuple):
+    """One patient's, slide after slide."""
+
+    vectors: np.ndarray
+    positions: np.ndarray | None = None
+    """As in `Bag`; None if any slide's coordinates are unknown."""
+
+
+def join_slides(slides: Sequence[tuple[np.ndarray, np.ndarray | None]]) -> Patches:
+    """From each slide's vectors and its patches' corners, in any unit."""
+    vectors = np.concatenate([vectors for vectors, _ in slides])
+    located = [_positions(corners, number) for number, (_, corners) in enumerate(slides) if corners is not None]
+    return Patches(vectors, np.concatenate(located) if len(located) == len(slides) else None)
+
+
+def _positions(corners: np.ndarray, number: int) -> np.ndarray:
+    shifted = corners.astype(np.float64) - corners.min(axis=0)
+    scaled = shifted / np.maximum(shifted.max(axis=0), 1e-9)
+    return np.column_stack([np.full(len(corners), number), scaled]).astype(np.float32)

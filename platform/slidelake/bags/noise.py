@@ -1,0 +1,27 @@
+"""Random numbers as a hash of a key and an index.
+
+Unlike a generator's, they do not depend on the device, the padding or which other fits share the batch.
+"""
+
+import torch
+from torch import Tensor
+
+
+def mix(values: Tensor) -> Tensor:
+    """Wellons's `lowbias32` permutation of int32."""
+    values = (values ^ ((values >> 16) & 0xFFFF)) * 0x7FEB352D
+    values = (values ^ ((values >> 15) & 0x1FFFF)) * (0x846CA68B - 2**32)
+    return values ^ ((values >> 16) & 0xFFFF)
+
+
+def spawn(keys: Tensor, stream: int, count: int) -> Tensor:
+    """`count` new keys for each key, along a new last axis. Each use of randomness has its own `stream`."""
+    index = torch.arange(count, dtype=torch.int32, device=keys.device)
+    return mix(keys[..., None] + mix(index * 1021 + (stream + 1)))
+
+
+def uniform(keys: Tensor, stream: int, *shape: int) -> Tensor:
+    """(*keys.shape, *shape), strictly between 0 and 1."""
+    for count in shape:
+        keys = spawn(keys, stream, count)
+    return ((keys & 0x7FFFFF) + 0.5) / 2**23

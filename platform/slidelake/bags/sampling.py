@@ -1,0 +1,86 @@
+"""Drawing bags (section 3.2 of the HRD paper), for many patients at once and at a cost set by the bag's size."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slidelake.bags.noise import uniform
+from slidelake.bags.settings import Bagging
+
+
+def weighted_counts(sizes: np.ndarray, bag_size: int) -> np.ndarray:
+    """How many patches each cluster gives: at least one, and otherwise in proportion to its size."""
+    if sizes.sum() <= bag_size:
+        return sizes
+    quota = bag_size * sizes / sizes.sum()
+    counts = np.minimum(sizes, np.maximum(1, np.floor(quota))).astype(np.int64)
+    while counts.sum() < bag_size:
+        counts[np.where(counts < sizes, quota - counts, -np.inf).argmax()] += 1
+    while counts.sum() > bag_size and counts.max() > 1:
+        counts[np.where(counts > 1, quota - counts, np.inf).argmin()] -= 1
+    return counts
+
+
+class Sampler:
+    def __init__(
+        self, lengths: np.ndarray, clusters: Sequence[np.ndarray] | None, bagging: Bagging, device: torch.device
+    ) -> None:
+        """`clusters` holds each patient's labels, where `bagging` needs them."""
+        self._size = int(lengths.max()) if bagging.bag_size == "all" else bagging.bag_size
+        self._sampling, self._whole = bagging.sampling, lengths.max() <= self._size
+        self.lengths = np.minimum(lengths, self._size)
+        """Of each patient's bags."""
+        self.draws = 1 if self._whole else bagging.evaluation_bags
+        self._totals = torch.from_numpy(lengths).to(device)
+        self._starts = self._totals.cumsum(0) - self._totals
+        if self._whole:
+            return
+        labels = clusters if bagging.k and clusters else [np.zeros(length, np.int16) for length in lengths]
+        sizes = np.stack([np.bincount(it, minlength=bagging.k or 1) for it in labels])
+        self._sizes = torch.from_numpy(sizes).to(device)
+        self._counts = torch.from_numpy(np.stack([weighted_counts(it, self._size) for it in sizes])).to(device)
+        # Each patient's patches by cluster, shuffled within it.
+        order = [np.lexsort([np.random.default_rng(0).random(len(it)), it]).astype(np.int32) for it in labels]
+        self._order = torch.from_numpy(np.concatenate(order)).to(device)
+
+    def rows(self, patients: Tensor, keys: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """For each of `patients`, `width` rows of the pool and which of them are real."""
+        slots = torch.arange(width, device=patients.device)
+        starts, totals = self._starts[patients, None], self._totals[patients, None]
+        mask, own = slots < totals.clamp(max=self._size), starts + torch.minimum(slots, totals - 1)
+        if self._whole:
+            return own, mask
+        drawn = starts + self._order[starts + self._draw(patients, keys, slots) % totals]
+        # In stored order, which reads faster and keeps neighbours together.
+        return torch.where(totals <= self._size, own, drawn.sort().values), mask
+
+    def _draw(self, patients: Tensor, keys: Tensor, slots: Tensor) -> Tensor:
+        """A cluster is cut into as many stretches as it gives patches, from a random start; each gives one."""
+        sizes, counts = self._sizes[patients], self._cluster_counts(patients, keys)
+        ends = counts.cumsum(-1)
+        cluster = torch.searchsorted(ends, slots.expand(len(ends), -1).contiguous(), right=True)
+        cluster = cluster.clamp(max=sizes.shape[1] - 1)
+        size, count = sizes.gather(1, cluster).clamp(min=1), counts.gather(1, cluster).clamp(min=1)
+        rank = slots - (ends - counts).gather(1, cluster)
+        low, high = rank * size // count, (rank + 1) * size // count
+        turn = (uniform(keys, 1, sizes.shape[1]).double() * sizes).long().gather(1, cluster)
+        within = low + (uniform(keys, 2, len(slots)).double() * (high - low)).long()
+        return (sizes.cumsum(-1) - sizes).gather(1, cluster) + (within + turn) % size
+
+    def _cluster_counts(self, patients: Tensor, keys: Tensor) -> Tensor:
+        sizes, counts = self._sizes[patients], self._counts[patients]
+        k = sizes.shape[1]
+        if self._sampling == "clustered_random":
+            # Clusters race to fill the slots, as Poisson processes that stop when their cluster is used up.
+            arrivals = -uniform(keys, 3, k, self._size).log().cumsum(-1)
+            taken = torch.arange(self._size, device=keys.device)
+            arrivals = torch.where(taken < sizes[..., None], arrivals.roll(1, -1) * (taken > 0), torch.inf)
+            first = arrivals.flatten(1).topk(self._size, largest=False, sorted=False).indices // self._size
+            counts = torch.zeros_like(sizes).scatter_add_(1, first, torch.ones_like(first))
+        if self._size < k:  # too few slots for every cluster: one patch each, from clusters drawn by size
+            chosen = (sizes / -uniform(keys, 4, k).log()).topk(self._size).indices
+            crowded = (sizes > 0).sum(-1, keepdim=True) > self._size
+            counts = torch.where(crowded, torch.zeros_like(sizes).scatter_(1, chosen, 1), counts)
+        return counts

@@ -1,0 +1,153 @@
+"""Commands that fill a lake."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Context, Option
+
+from slidelake.cli.common import Cohort, Extractor, Mpp, PatientRegex, Recipe, Sheet, Weights, open_lake
+from slidelake.cli.output import write
+from slidelake.errors import InputError
+
+app = typer.Typer()
+Paths = Annotated[list[str], Argument(metavar="PATH...")]
+Precision = StrEnum("Precision", ["default", "fp8"])
+FileFormat = StrEnum("FileFormat", ["trident", "stamp", "stamp1", "clam", "parquet"])
+
+
+@app.command()
+def add_slides(
+    context: Context,
+    cohort: Cohort,
+    paths: Paths,
+    patient_regex: PatientRegex = None,
+    mpp: Mpp = None,
+    sheet: Sheet = None,
+) -> None:
+    """Register slide files, folders or a manifest table."""
+    open_lake(context).add_slides(cohort, *paths, patient_regex=patient_regex, mpp=mpp, sheet=sheet)
+
+
+@app.command()
+def add_labels(
+    context: Context,
+    cohort: Cohort,
+    file: str,
+    id: Annotated[str | None, Option(metavar="COLUMN", help="The column that names the patient.")] = None,
+    sheet: Sheet = None,
+    name: Annotated[str | None, Option("--as", help="The table's name; by default its file's.")] = None,
+) -> None:
+    """Attach a clinical table: CSV, TSV, xlsx or Parquet."""
+    open_lake(context).add_labels(cohort, file, id=id, sheet=sheet, name=name)
+
+
+@app.command()
+def encoders() -> None:
+    """List the encoders that are known by name."""
+    import pyarrow as pa
+
+    from slidelake.encoders.catalogue import ENCODERS
+
+    rows = [
+        {"encoder": it.name, "million parameters": it.million_parameters, "dim": it.dim, "licence": it.licence}
+        | {"weights": it.download or f"{it.hub}{' (gated)' * it.gated}"}
+        for it in ENCODERS.values()
+    ]
+    write(pa.Table.from_pylist(rows))
+
+
+@app.command()
+def fetch(names: Annotated[list[str], Argument(metavar="ENCODER...")]) -> None:
+    """Download encoders' weights ahead, and check that they load."""
+    from slidelake.encoders.catalogue import find_encoder
+    from slidelake.encoders.weights import load_weights
+
+    for encoder in [find_encoder(name) for name in names]:
+        print(encoder.name, load_weights(encoder).digest)
+
+
+@app.command()
+def preview(
+    context: Context,
+    cohort: Cohort,
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    extractor: Annotated[
+        str, Option(metavar="NAME", help="The encoder or extractor whose recipe to show.")
+    ] = "resnet18",
+    recipe: Recipe = None,
+) -> None:
+    """Draw each slide's tissue and patches, before embedding."""
+    open_lake(context).preview(cohort, folder, extractor=extractor, recipe=recipe)
+
+
+@app.command()
+def embed(
+    context: Context,
+    cohort: Cohort,
+    extractor: Annotated[list[str], Option(metavar="NAME...", help="Encoders, timm:NAME, YAML records or extractors.")],
+    more: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    weights: Weights = None,
+    recipe: Recipe = None,
+    name: Annotated[str | None, Option("--as", metavar="NAME", help="The extractor's name in the lake.")] = None,
+    precision: Annotated[Precision | None, Option(help="fp8 is checked first, and is an extractor of its own.")] = None,
+    shard: Annotated[str, Option(metavar="I/N", help="Only the I-th of N parts, from 0, for job arrays.")] = "0/1",
+    max_unreadable: Annotated[float, Option(min=0, max=1, help="The share of patches that damage may cost.")] = 0.05,
+    timeout: Annotated[float, Option(min=1, help="Seconds that a slide may make no progress.")] = 600,
+) -> None:
+    """Embed whatever a cohort lacks."""
+    index, _, count = shard.partition("/")
+    if not (index.isdecimal() and count.isdecimal()):
+        raise InputError(f"--shard {shard}: give I/N, such as 0/8.")
+    open_lake(context).embed(
+        cohort,
+        [*extractor, *(more or [])],
+        weights=weights,
+        recipe=recipe,
+        name=name,
+        precision=precision and precision.value,
+        shard=(int(index), int(count)),
+        max_unreadable=max_unreadable,
+        timeout=timeout,
+    )
+
+
+@app.command()
+def exclude(
+    context: Context,
+    cohort: Cohort,
+    slides: Annotated[list[str], Argument(metavar="SLIDE...")],
+    reason: Annotated[str, Option(help="Kept in the slides relation.")] = "excluded",
+    undo: Annotated[bool, Option("--undo", help="Let them back in.")] = False,
+) -> None:
+    """Keep slides out of embedding and of bags."""
+    open_lake(context).exclude(cohort, *slides, reason=reason, undo=undo)
+
+
+@app.command("import")
+def import_features(
+    context: Context,
+    cohort: Cohort,
+    paths: Paths,
+    extractor: Annotated[str, Option(metavar="NAME", help="A name for these vectors.")],
+    patient_regex: PatientRegex = None,
+    manifest: Annotated[Path | None, Option(help="A table of files and patients, such as STAMP's slide table.")] = None,
+    mpp: Mpp = None,
+) -> None:
+    """Import TRIDENT, STAMP, CLAM or Parquet feature files."""
+    open_lake(context).import_features(
+        cohort, *paths, extractor=extractor, patient_regex=patient_regex, manifest=manifest, mpp=mpp
+    )
+
+
+@app.command()
+def export(
+    context: Context,
+    cohort: Cohort,
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    extractor: Extractor,
+    format: Annotated[FileFormat, Option()],
+) -> None:
+    """Write a cohort's vectors as another tool's feature files."""
+    open_lake(context).export_features(cohort, folder, extractor=extractor, format=format.value)  # type: ignore[arg-type]

@@ -1,0 +1,71 @@
+"""Commands that look after a lake."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Context, Option
+
+from slidelake.cli.common import open_lake
+from slidelake.cli.output import write
+from slidelake.errors import InputError, SlidelakeError
+
+app = typer.Typer()
+log = logging.getLogger("slidelake")
+
+
+@app.command()
+def status(context: Context) -> None:
+    """Show the cohorts, vectors, failures and studies."""
+    for title, table in open_lake(context).status().items():
+        if table.num_rows:
+            print(title)
+            write(table)
+            print()
+
+
+@app.command()
+def check(context: Context) -> None:
+    """Read everything that is stored, and report damage."""
+    if problems := open_lake(context).check():
+        raise SlidelakeError("\n  ".join(["The lake is not sound:", *problems]))
+    print("The lake is sound.")
+
+
+@app.command()
+def compact(
+    context: Context,
+    index: Annotated[bool, Option("--index", help="Also build the index for similarity search.")] = False,
+    now: Annotated[
+        bool, Option("--now", help="Free even the last hour's versions; only if nothing is running.")
+    ] = False,
+) -> None:
+    """Merge small files, and free the space of old versions."""
+    freed = open_lake(context).compact(index=index, now=now) / 1e6
+    later = "" if now else " What this replaced is freed by a compact an hour from now."
+    log.info("The lake is %s MB %s.%s", f"{abs(freed):,.0f}", "smaller" if freed >= 0 else "larger", later)
+
+
+@app.command()
+def remove(
+    context: Context,
+    cohort: Annotated[str | None, Argument()] = None,
+    patient: Annotated[list[str] | None, Option(help="Only this patient; may be repeated.")] = None,
+    slide: Annotated[list[str] | None, Option(help="Only this slide; may be repeated.")] = None,
+    extractor: Annotated[str | None, Option(help="Only this extractor's vectors.")] = None,
+    labels: Annotated[str | None, Option(metavar="TABLE", help="Only this label table.")] = None,
+    study: Annotated[str | None, Option(help="A study's runs and fits.")] = None,
+    purge: Annotated[bool, Option("--purge", help="Erase it from the lake's history too.")] = False,
+    yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
+) -> None:
+    """Remove a cohort, patient, slide, extractor or study."""
+    removal = open_lake(context).removal(
+        cohort, patients=patient or (), slides=slide or (), extractor=extractor, labels=labels, study=study, purge=purge
+    )
+    log.info("This will:\n  %s", "\n  ".join(removal.effects))
+    if not yes and not sys.stdin.isatty():
+        raise InputError("Nothing was removed. To go on, add --yes.")
+    if yes or typer.confirm("Go on?", abort=True, err=True):
+        removal.carry_out()
+        log.info("Removed.")

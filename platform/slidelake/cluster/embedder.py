@@ -1,0 +1,153 @@
+"""The embedding actor: it asks for slides, embeds them, and writes them for the driver to commit."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import logging.handlers
+import queue
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import ray
+
+from slidelake import remote
+from slidelake.cluster.workers import Shape, enter_worker
+from slidelake.console import log
+from slidelake.embedding.extractor import Extractor
+from slidelake.embedding.job import Job, Outcome
+from slidelake.store.vectors import Staged, VectorTable, slide_rows
+from slidelake.threads import ahead
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Task:
+    job: Job
+    identity: dict[str, Any]
+    """The slide's cohort, patient, name and revision."""
+    size: int
+
+
+@dataclass(frozen=True)
+class Setup:
+    extractors: Mapping[str, Extractor]
+    tables: Mapping[str, VectorTable]
+    weights: Mapping[str, Any]
+    """By digest: arrays or, `in_ray`, references to them."""
+    in_ray: bool = True
+    fetch_ahead: bool = False
+
+
+@dataclass(frozen=True)
+class Wants:
+    """The actor has room for a slide. It waits for an answer, which is None if there is none for it now."""
+
+
+@dataclass(frozen=True)
+class Advanced:
+    number: int
+    share: float
+    patches: int
+
+
+@dataclass(frozen=True)
+class Done:
+    number: int
+    failure: str | None = None
+    staged: dict[str, Staged] = field(default_factory=dict)
+    unreadable: int = 0
+    background: int = 0
+
+
+Event = Wants | Advanced | Done | logging.LogRecord | Exception
+
+
+class Embedder:
+    def __init__(self, setup: Setup, shape: Shape) -> None:
+        self._setup, self._shape = setup, shape
+        self._inbox: queue.Queue[Task | None] = queue.Queue()
+        self._outbox: queue.Queue[Event] = queue.Queue()
+        self._open: dict[int, tuple[Task, ExitStack]] = {}
+        if setup.in_ray:
+            log.addHandler(logging.handlers.QueueHandler(self._outbox))
+        threading.Thread(target=self._guarded, args=[self._work], daemon=True).start()
+
+    def give(self, task: Task | None) -> None:
+        self._inbox.put(task)
+
+    def events(self) -> list[Event]:
+        """What has happened since the last call; waits for something to."""
+        events = [self._outbox.get()]
+        while not self._outbox.empty():
+            events.append(self._outbox.get())
+        return events
+
+    def load(self, device: torch.device) -> Any:
+        """The function from jobs to outcomes."""
+        from slidelake.embedding.engine import Engine
+
+        weights = {digest: ray.get(it) if self._setup.in_ray else it for digest, it in self._setup.weights.items()}
+        return Engine(self._setup.extractors.values(), weights, device, threads=self._shape.threads).embed
+
+    def _guarded(self, function: Any, *arguments: Any) -> None:
+        try:
+            function(*arguments)
+        except Exception as error:
+            self._outbox.put(error)
+
+    def _work(self) -> None:
+        embed = self.load(enter_worker(self._shape))
+        with ThreadPoolExecutor(1, "write") as writer:
+            written = writer.submit(int)
+            while True:
+                jobs = ahead(self._fetched(), depth=1) if self._setup.fetch_ahead else self._fetched()
+                for outcome in embed(jobs, advance=self._advance):
+                    written.result()  # a slow store must not let outcomes pile up
+                    written = writer.submit(self._guarded, self._write, outcome)
+                written.result()
+                if not self._setup.in_ray:
+                    return
+
+    def _fetched(self) -> Iterator[Job]:
+        while True:
+            self._outbox.put(Wants())
+            if (task := self._inbox.get()) is None:
+                return
+            resources = ExitStack()
+            try:
+                path = resources.enter_context(remote.local_copy(task.job.uri))
+            except OSError as error:
+                self._outbox.put(Done(task.job.number, f"it could not be fetched ({error}). Run embed again"))
+            else:
+                self._open[task.job.number] = task, resources
+                yield replace(task.job, uri=str(path))
+
+    def _advance(self, job: Job, share: float, patches: int) -> None:
+        self._outbox.put(Advanced(job.number, share, patches))
+
+    def _write(self, outcome: Outcome) -> None:
+        task, resources = self._open.pop(outcome.job.number)
+        resources.close()
+        staged = {}
+        for name, vectors in outcome.vectors.items():
+            rows = slide_rows(
+                vectors,
+                pixels=outcome.corners.astype(np.int32),
+                microns=(outcome.corners * task.job.mpp).astype(np.float32),
+                extractor=name,
+                extent=outcome.extent,
+                unreadable=outcome.unreadable,
+                background=outcome.background,
+                **task.identity,
+            )
+            table = self._setup.tables[name]
+            staged[name] = remote.patiently(functools.partial(table.stage, [rows]), table.uri)
+        self._outbox.put(Done(task.job.number, outcome.failure, staged, outcome.unreadable, outcome.background))

@@ -1,0 +1,72 @@
+"""Cutting a study's unfinished fits into pieces of work that suit the workers."""
+
+import math
+from collections.abc import Sequence
+
+from slidelake.cluster.session import Resources
+from slidelake.cluster.trainer import Clustering, Fits, Source
+from slidelake.cluster.workers import Shape, shape_workers
+from slidelake.errors import InputError
+from slidelake.models.network import MODELS
+from slidelake.store.clusters import stored_clusterings
+from slidelake.store.runs import finished_fits
+from slidelake.store.store import Store
+
+_MOST_STACKED = 32
+_STACKED_VALUES = {0: 1 << 17, 1: 1 << 28}  # by GPUs: a CPU gains from stacking only where bags are tiny
+_PATIENTS_CLUSTERED_AT_ONCE = 128
+
+
+def unfinished(store: Store, wanted: Sequence[Fits]) -> list[Fits]:
+    done = finished_fits(store)
+    rest = (Fits(it.source, it.configuration, {k: v for k, v in it.splits.items() if k not in done}) for it in wanted)
+    return [it for it in rest if it.splits]
+
+
+def shape_for(resources: Resources, missing: Sequence[Fits], data_parallel: bool) -> Shape:
+    shape = shape_workers(resources, cpus_alone=1)
+    descents = [it.configuration for it in missing for _ in it.splits if it.configuration.optimiser]
+    if data_parallel:
+        sizes = [it.optimiser.batch_size for it in descents if it.optimiser]
+        if any(it.loss == "cox" for it in descents) or min(sizes, default=2) < 2:
+            raise InputError(
+                "--data-parallel shares out each batch. It needs batch_size over 1, and a loss other than cox."
+            )
+        return Shape(min([shape.count, *sizes]), shape.cpus, shape.gpus)
+    count = min(shape.count, max(1, len(descents)))
+    if shape.gpus or count == shape.count:
+        return Shape(count, shape.cpus, shape.gpus)
+    wider = shape_workers(resources, cpus_alone=shape.count // count)  # spare cores become threads
+    return Shape(min(count, wider.count), wider.cpus, 0)
+
+
+def missing_clusterings(store: Store, sources: Sequence[Source], missing: Sequence[Fits]) -> list[Clustering]:
+    known, work = stored_clusterings(store), []
+    for number, k in {(it.source, k) for it in missing if (k := it.configuration.bagging.k)}:
+        keys = {sources[number].clustering(patient, k): patient for patient in range(len(sources[number].bags))}
+        lacking = [patient for key, patient in keys.items() if key not in known]
+        known |= keys.keys()
+        starts = range(0, len(lacking), _PATIENTS_CLUSTERED_AT_ONCE)
+        work += [Clustering(number, k, lacking[start : start + _PATIENTS_CLUSTERED_AT_ONCE]) for start in starts]
+    return work
+
+
+def bag_values(source: Source, fits: Fits) -> float:
+    """Roughly how many values a model computes for one bag."""
+    configuration, mean = fits.configuration, sum(source.lengths) / len(source.bags)
+    patches = mean if configuration.bagging.bag_size == "all" else min(mean, configuration.bagging.bag_size)
+    per_patch = source.extractor.dim + MODELS[configuration.model].values_per_patch + 8192 * bool(configuration.merging)
+    return patches * per_patch
+
+
+def stacks_of(sources: Sequence[Source], missing: Sequence[Fits], shape: Shape) -> list[Fits]:
+    descents, stacks = sum(len(it.splits) for it in missing if it.epochs), []
+    for fits in missing:
+        batch_size = optimiser.batch_size if (optimiser := fits.configuration.optimiser) else 1
+        fitting = int(_STACKED_VALUES[shape.gpus] // (batch_size * bag_values(sources[fits.source], fits)))
+        size = max(1, min(_MOST_STACKED, fitting, math.ceil(descents / shape.count))) if fits.epochs else _MOST_STACKED
+        items = list(fits.splits.items())
+        stacks += [
+            Fits(fits.source, fits.configuration, dict(items[at : at + size])) for at in range(0, len(items), size)
+        ]
+    return stacks

@@ -1,0 +1,44 @@
+"""Which worker takes which slide, and whose fault a crash is."""
+
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable
+
+MOST_CRASHES = 3
+
+
+class SlideQueue:
+    """A worker holds several slides at once, so those it held when it died are tried again, each alone."""
+
+    def __init__(self, tasks: Iterable[int]) -> None:
+        self._waiting = deque(tasks)
+        self._suspects: deque[int] = deque()
+        self._held: dict[Hashable, set[int]] = {}
+        self._crashes: Counter[int] = Counter()
+
+    def __len__(self) -> int:
+        """How many are unfinished."""
+        return len(self._waiting) + len(self._suspects) + sum(map(len, self._held.values()))
+
+    def holds(self, worker: Hashable) -> bool:
+        return bool(self._held.get(worker))
+
+    def take(self, worker: Hashable) -> int | None:
+        held = self._held.setdefault(worker, set())
+        if any(self._crashes[task] for task in held) or (self._suspects and held):
+            return None
+        if not (source := self._suspects or self._waiting):
+            return None
+        held.add(task := source.popleft())
+        return task
+
+    def finish(self, worker: Hashable, task: int) -> None:
+        self._held[worker].remove(task)
+
+    def lose(self, worker: Hashable, *, blame: int = 1) -> list[int]:
+        """Take back a dead worker's slides, and return those that are given up."""
+        held = sorted(self._held.pop(worker, ()))
+        for task in held:
+            self._crashes[task] += blame
+        hopeless = [task for task in held if len(held) == 1 and self._crashes[task] >= MOST_CRASHES]
+        self._suspects.extend(task for task in held if task not in hopeless)
+        return hopeless

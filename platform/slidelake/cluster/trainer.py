@@ -1,0 +1,158 @@
+"""What a training worker does: cluster patients, load their bags once, and train stacks of fits."""
+
+import io
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import safetensors.torch
+import torch
+
+from slidelake import remote
+from slidelake.bags.bag import Patches, join_slides
+from slidelake.bags.clusters import cluster_patients
+from slidelake.bags.pool import Pool, choose_tier
+from slidelake.console import log
+from slidelake.errors import SlidelakeError
+from slidelake.settings import digest
+from slidelake.sql.bags import Part, PatientKey, read_slides
+from slidelake.store.clusters import read_clusters, write_clusters
+from slidelake.store.store import Store, StoredExtractor
+from slidelake.tasks.base import Task
+from slidelake.threads import ahead
+from slidelake.training.configuration import Configuration
+from slidelake.training.fits import Trained, train
+from slidelake.training.loop import Peers
+from slidelake.training.splits import Split
+
+
+@dataclass(frozen=True)
+class Source:
+    """A population's patients, as one extractor sees them."""
+
+    snapshot: Store
+    extractor: StoredExtractor
+    patients: list[PatientKey]
+    bags: list[list[Part]]
+    targets: np.ndarray
+    task: Task
+
+    @property
+    def lengths(self) -> list[int]:
+        return [sum(part.patches for part in bag) for bag in self.bags]
+
+    def clustering(self, patient: int, k: int) -> str:
+        parts = [part.identity() for part in self.bags[patient]]
+        return digest(self.extractor.name, self.extractor.record["method"], self.patients[patient], k, parts)
+
+    def read(self, patients: Sequence[int]) -> Iterator[Patches]:
+        contents = self.snapshot.contents(self.extractor)
+        return map(join_slides, ahead((read_slides(contents, self.bags[it]) for it in patients), depth=2))
+
+
+@dataclass(frozen=True)
+class Clustering:
+    source: int
+    k: int
+    patients: list[int]
+
+
+@dataclass(frozen=True)
+class Fits:
+    source: int
+    configuration: Configuration
+    splits: dict[str, Split]
+    """By the fit's key."""
+
+    @property
+    def epochs(self) -> int:
+        optimiser, pretraining = self.configuration.optimiser, self.configuration.pretraining
+        return (optimiser.epochs if optimiser else 0) + (pretraining.pretraining_epochs if pretraining else 0)
+
+
+class Trainer:
+    def __init__(
+        self, store: Store, sources: Sequence[Source], device: torch.device, *, memory: float, peers: Peers
+    ) -> None:
+        self._store, self._sources, self._device, self._memory, self._peers = store, sources, device, memory, peers
+        self._loaded: tuple[int, Pool] | None = None
+        torch.backends.cuda.matmul.allow_tf32 = True
+
+    def cluster(self, work: Clustering) -> None:
+        source, rows = self._sources[work.source], []
+        found = cluster_patients((it.vectors for it in source.read(work.patients)), work.k, self._device)
+        for patient, labels in zip(work.patients, found, strict=True):
+            shared = {"extractor": source.extractor.name, "patient": source.patients[patient][1], "k": work.k}
+            shared["clustering"] = source.clustering(patient, work.k)
+            parts = source.bags[patient]
+            for part, own in zip(parts, np.split(labels, np.cumsum([it.patches for it in parts])[:-1]), strict=True):
+                slide = {"cohort": part.cohort, "slide": part.slide, "revision": part.revision}
+                rows.append(shared | slide | {"patch": part.patch_numbers, "cluster": own})
+        write_clusters(self._store, rows)
+
+    def fit(self, work: Fits, advance: Callable[[int], None]) -> None:
+        """`advance` is told how many fits have just finished an epoch."""
+        source, keys = self._sources[work.source], list(work.splits)
+        pool = self._pool(work.source, work.configuration.bagging.k)
+        started, peaks = time.monotonic(), [_memory_used(self._device)]
+
+        def after_epoch() -> None:
+            peaks.append(_memory_used(self._device))
+            advance(len(keys))
+
+        try:
+            arguments = list(work.splits.values()), work.configuration, source.task, pool, source.targets
+            trained = train(*arguments, peers=self._peers, advance=after_epoch)
+        except torch.OutOfMemoryError:
+            trained = []  # handled below, once the exception has let go of the tensors
+        if trained:
+            cost = {"seconds": (time.monotonic() - started) / len(keys), "memory_gb": max(peaks) / 1e9}
+            self._record(dict(zip(keys, trained, strict=True)), cost)
+        elif len(keys) == 1 or self._peers.count > 1:
+            raise SlidelakeError(f"{work.configuration.model} does not fit on the GPU. Lower bag_size or batch_size.")
+        else:
+            for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]):
+                self.fit(Fits(work.source, work.configuration, {key: work.splits[key] for key in half}), advance)
+
+    def _record(self, fits: dict[str, Trained], cost: dict[str, float]) -> None:
+        rows = []
+        for key, fit in fits.items():
+            np.save(outputs := io.BytesIO(), fit.outputs)
+            record = json.dumps({"calibration": fit.calibration, "curves": fit.curves, "cost": cost})
+            checkpoint = safetensors.torch.save(fit.state)
+            rows.append({"fit": key, "record": record, "outputs": outputs.getvalue(), "checkpoint": checkpoint})
+        if self._peers.rank == 0:
+            table = self._store["fits"]
+            remote.patiently(lambda: table.append(table.rows(rows)), table.uri)
+
+    def _pool(self, number: int, k: int | None) -> Pool:
+        source = self._sources[number]
+        if self._loaded is None or self._loaded[0] != number:
+            self._loaded, lengths, dim = None, source.lengths, source.extractor.dim
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()
+            tier = choose_tier(sum(lengths), dim, self._device, self._memory)
+            if tier == "disk":
+                log.info("The bags of %s exceed --memory, and are read from scratch disk.", source.extractor.name)
+            self._loaded = number, Pool(source.read(range(len(lengths))), lengths, dim, self._device, tier)
+        pool = self._loaded[1]
+        if k and k not in pool.clusters:
+            keys = [source.clustering(patient, k) for patient in range(len(source.bags))]
+            labels = read_clusters(self._store, keys)
+            pool.clusters[k] = [
+                np.concatenate([labels[key, part.revision] for part in bag])
+                for key, bag in zip(keys, source.bags, strict=True)
+            ]
+        return pool
+
+
+def _memory_used(device: torch.device) -> int:
+    """The GPU's peak since the last call, or else what this process holds."""
+    if device.type != "cuda":
+        return int(psutil.Process().memory_info().rss)
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak

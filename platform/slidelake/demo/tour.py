@@ -1,0 +1,85 @@
+"""The demo: slides, labels, embedding, SQL, a study and a prediction."""
+
+import shlex
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slidelake.console import log
+from slidelake.demo.synthetic import draw_slide, write_slide
+from slidelake.errors import InputError
+from slidelake.lake import Lake
+from slidelake.outputs import replacing
+
+_PATIENTS, _SIDE, _NEW_SIDE, _NEW_SHARE = 40, 1536, 3584, 0.4
+_MARK = ".slidelake-demo"
+_STUDY = """\
+name: demo
+patients: SELECT cohort, patient, tumour_percent AS target FROM labels
+task: {kind: regression, thresholds: [">50"]}
+grid:
+  extractor: resnet18
+  model: attmil
+  epochs: 30
+  learning_rate: 0.001
+folds: 5
+"""
+
+
+def run_demo(lake: Lake, folder: Path) -> Iterator[Any]:
+    """Yields each result to show."""
+    if folder.is_dir() and any(folder.iterdir()) and not (folder / _MARK).exists():
+        raise InputError(f"{folder} has other files in it. Give the demo a folder of its own.")
+    log.info("1. Drawing %d synthetic slides, each with a known share of tumour, in %s.", _PATIENTS, folder)
+    _generate(folder)
+    lake.add_slides("demo", folder / "slides", patient_regex=r"P\d+")
+    lake.add_labels("demo", folder / "labels.csv")
+    log.info("2. Embedding them with a pretrained ResNet-18, and cross-validating attMIL.")
+    yield lake.run(folder / "study.yaml").leaderboard
+    log.info("3. Asking the lake, in SQL, where the model was most wrong.")
+    yield lake.sql("""SELECT patient, patches, target, round(prediction, 1) AS prediction
+        FROM predictions JOIN embedded USING (cohort, patient, extractor)
+        WHERE study = 'demo' AND model = 'attmil' ORDER BY abs(predictions.prediction - target) DESC LIMIT 3""")
+    log.info("4. Scoring a new slide, which is %.0f%% tumour.", 100 * _NEW_SHARE)
+    options: dict[str, Any] = {
+        "configuration": "resnet18 attmil",
+        "patient_regex": "new",
+        "out": folder / "predictions",
+    }
+    yield lake.predict("demo", folder / "new.svs", **options).select(
+        ["patient", "prediction", "low", "high", "class_gt50"]
+    )
+
+
+def _generate(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARK).touch()
+    percents = np.random.default_rng(0).permutation(np.linspace(2, 98, _PATIENTS).round())
+    slides = [(folder / "slides" / f"P{at + 1:02}-HE.svs", it / 100, _SIDE) for at, it in enumerate(percents)]
+
+    def draw(seed: int, slide: tuple[Path, float, int]) -> None:
+        if not slide[0].exists():
+            with replacing(slide[0]) as draft:
+                write_slide(draft, draw_slide(np.random.default_rng(seed), *slide[1:]))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(draw, range(_PATIENTS + 1), [*slides, (folder / "new.svs", _NEW_SHARE, _NEW_SIDE)]))
+    rows = "".join(f"P{at + 1:02},{percent:g}\n" for at, percent in enumerate(percents))
+    for name, text in {"labels.csv": f"patient,tumour_percent\n{rows}", "study.yaml": _STUDY}.items():
+        if not (folder / name).exists():  # the user may have edited it
+            (folder / name).write_text(text)
+
+
+def next_steps(folder: Path) -> str:
+    command = f"slidelake --lake {shlex.quote(str(folder / 'lake'))}"
+    return f"""Open in a browser:
+  {folder / "lake/reports/demo.html"}
+  {folder / "predictions/new/index.html"}
+Then try:
+  {command} ui
+  {command} query leaderboard study=demo metric=rmse
+  {command} similar demo P01-HE 10 --extractor resnet18 --sheet hits.png
+For your own slides, start with `slidelake add-slides COHORT FOLDER`, and copy {folder / "study.yaml"}."""

@@ -1,0 +1,1 @@
+"""From a cohort's slide files to its vectors in the lake."""

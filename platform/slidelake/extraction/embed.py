@@ -1,0 +1,210 @@
+"""Embedding whatever a set of slides lacks."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from slidelake import remote
+from slidelake.cluster.session import Resources, connect
+from slidelake.console import log, progress
+from slidelake.embedding.job import MAX_UNREADABLE, TIMEOUT_S, Job
+from slidelake.errors import InputError, PartlyFailedError, SlideError
+from slidelake.extraction.commits import Committer, record_failures
+from slidelake.extraction.request import Wanted, as_stored
+from slidelake.ingest.catalogue import SlideRow
+from slidelake.ingest.slides import refresh_slides
+from slidelake.slides import files
+from slidelake.store.store import Store
+
+if TYPE_CHECKING:
+    from slidelake.cluster.embedder import Setup, Task
+
+_FP8_SLIDES = 4
+_MANY_FRAGMENTS = 2000
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_unreadable: float = MAX_UNREADABLE
+    timeout_s: float = TIMEOUT_S
+    """How long a slide may make no progress."""
+
+
+@dataclass(frozen=True)
+class Embedded:
+    slides: int = 0
+    patches: int = 0
+    seconds: float = 0.0
+    """From the first patch read to the last commit."""
+
+
+Work = list[tuple[SlideRow, tuple[str, ...]]]
+"""Passes over a slide, each for the extractors that share its tiling."""
+
+
+def shard_of(slides: Sequence[SlideRow], index: int, count: int) -> list[SlideRow]:
+    """Dealt by size, done or not, so that jobs that start at different times agree on the shards."""
+    if not 0 <= index < count:
+        raise InputError(f"--shard {index}/{count}: give I/N, where I runs from 0 to N - 1.")
+    by_size = sorted(slides, key=lambda slide: (-(slide["width"] or 0) * (slide["height"] or 0), slide["slide"]))
+    return by_size[index::count]
+
+
+def plan_work(store: Store, slides: Sequence[SlideRow], wanted: Sequence[Wanted]) -> Work:
+    if twice := [name for name, count in Counter(it.name for it in wanted).items() if count > 1]:
+        raise InputError(f"The extractor {twice[0]} is asked for twice. Name each once.")
+    stored = {it.name: store.contents(it.stored).current if it.stored else {} for it in wanted}
+    work: Work = []
+    for tiling in dict.fromkeys(it.recipe.tiling for it in wanted):
+        names = [it.name for it in wanted if it.recipe.tiling == tiling]
+        for slide in slides:
+            lacking = tuple(name for name in names if (slide["cohort"], slide["slide"]) not in stored[name])
+            if lacking and slide["uri"] and not slide["excluded"]:
+                work.append((slide, lacking))
+    return work
+
+
+def embed(
+    store: Store, slides: Sequence[SlideRow], wanted: Sequence[Wanted], resources: Resources, limits: Limits
+) -> Embedded:
+    """Raises, once all the others are stored, if any slide fails."""
+    slides, changed_for_worse = _refreshed(store, slides)
+    failures = [_failure(slide, it.name, cause) for slide, cause in changed_for_worse for it in wanted]
+    work = []
+    for slide, names in plan_work(store, slides, wanted):
+        try:
+            files.stamp(slide["uri"])
+            work.append((slide, names))
+        except SlideError as error:
+            failures += [_failure(slide, name, str(error)) for name in names]
+    needed = {name for _, names in work for name in names}
+    loaded = {it.name: it.load() for it in wanted if it.name in needed or it.doubtful}
+    embedded = Embedded()
+    try:
+        if work:
+            embedded = _embed(store, work, {name: loaded[name] for name in needed}, resources, limits, failures)
+    finally:
+        record_failures(store, failures)
+    if failures:
+        causes = {f"{row['cohort']}/{row['slide']}": row["cause"] for row in failures}
+        advice = "Mend them, or leave them out with `slidelake exclude`"
+        raise PartlyFailedError(f"{len(causes):,} slides failed; the others are stored. {advice}:", causes)
+    return embedded
+
+
+def _refreshed(store: Store, slides: Sequence[SlideRow]) -> tuple[list[SlideRow], list[tuple[SlideRow, str]]]:
+    store.follow_patients()
+    sound, broken = [], []
+    for cohort in dict.fromkeys(slide["cohort"] for slide in slides):
+        own = [slide for slide in slides if slide["cohort"] == cohort and slide["uri"] and not slide["excluded"]]
+        failures, names = refresh_slides(store, cohort, own), {slide["slide"] for slide in own}
+        for slide in store.slides(cohort):
+            if slide["uri"] in failures:
+                broken.append((slide, f"it has changed, and {failures[slide['uri']]}"))
+            elif slide["slide"] in names:
+                sound.append(slide)
+    return sound, broken
+
+
+def _identity(slide: SlideRow) -> dict[str, Any]:
+    return {key: slide[key] for key in ("cohort", "patient", "slide", "revision")}
+
+
+def _failure(slide: SlideRow, extractor: str, cause: str) -> dict[str, Any]:
+    return _identity(slide) | {"extractor": extractor, "cause": cause}
+
+
+def _embed(
+    store: Store,
+    work: Work,
+    loaded: dict[str, Any],
+    resources: Resources,
+    limits: Limits,
+    failures: list[dict[str, Any]],
+) -> Embedded:
+    with connect(resources):
+        import ray
+
+        from slidelake.cluster.embedder import Setup, Task
+        from slidelake.cluster.embedding import check_fp8_on_cluster
+        from slidelake.cluster.workers import check_nodes
+
+        check_nodes([store["slides"].uri, work[0][0]["uri"], work[-1][0]["uri"]])
+        tasks = [
+            Task(
+                Job(slide["uri"], slide["mpp"], names, limits.max_unreadable, number=number),
+                _identity(slide),
+                size=files.stamped_bytes(slide["stamp"]) * len(names),
+            )
+            for number, (slide, names) in enumerate(work)
+        ]
+        extractors = {name: extractor for name, (extractor, _) in loaded.items()}
+        weights = {it.digest: it.arrays for _, it in loaded.values()}
+        weights = {digest: ray.put(arrays) if resources.ray else arrays for digest, arrays in weights.items()}
+        for name, extractor in extractors.items():
+            if extractor.precision == "fp8":
+                jobs = [task.job for task in tasks if name in task.job.extractors]
+                jobs = jobs[:: max(1, len(jobs) // _FP8_SLIDES)][:_FP8_SLIDES]
+                cosines = check_fp8_on_cluster(extractor, weights[extractor.weights_digest], jobs, resources)
+                log.info("%s agrees with 16-bit: mean cosine %.4f, least %.4f.", name, *cosines)
+        for extractor in extractors.values():
+            store.register(as_stored(extractor))
+        tables = {name: store.vectors(store.extractor(name)) for name in extractors}
+        setup = Setup(extractors, tables, weights, resources.ray, any(remote.is_remote(task.job.uri) for task in tasks))
+        embedded = run_tasks(store, tasks, setup, resources, limits, failures)
+    if any(len(table.create().get_fragments()) > _MANY_FRAGMENTS for table in tables.values()):
+        log.info("Queries will be faster after `slidelake compact`.")
+    return embedded
+
+
+def run_tasks(
+    store: Store,
+    tasks: Sequence[Task],
+    setup: Setup,
+    resources: Resources,
+    limits: Limits,
+    failures: list[dict[str, Any]],
+    **options: Any,
+) -> Embedded:
+    from slidelake.cluster.embedder import Advanced
+    from slidelake.cluster.embedding import embed_on_cluster
+
+    shares, counts = [0.0] * len(tasks), Counter[str]()
+    completed, started, stored = 0.0, None, set()
+    with progress("Embedding", sum(task.size for task in tasks)) as show, Committer(store) as committer:
+        for event in embed_on_cluster(tasks, setup, resources, timeout_s=limits.timeout_s, **options):
+            if event is None:
+                committer.tick()
+                rate = f", {counts['read'] / (time.monotonic() - started):,.0f} patches/s" if started else ""
+                show(completed, f"{counts['done']:,} of {len(tasks):,} slides{rate}")
+                continue
+            task, started = tasks[event.number], started or time.monotonic()
+            share = min(1.0, shares[event.number] + event.share) if isinstance(event, Advanced) else 1.0
+            completed, shares[event.number] = completed + (share - shares[event.number]) * task.size, share
+            if isinstance(event, Advanced):
+                counts["read"] += event.patches
+            elif event.failure:
+                counts["done"] += 1
+                failures += [_failure(task.identity, name, event.failure) for name in task.job.extractors]
+            else:
+                committer.add(task.identity, event.staged)
+                stored.add(task.identity["revision"])
+                patches = next(iter(event.staged.values())).fragments[0].physical_rows
+                counts.update(done=1, patches=patches, unreadable=event.unreadable, background=event.background)
+    embedded = Embedded(len(stored), counts["patches"], time.monotonic() - (started or time.monotonic()))
+    if stored:
+        log.info(
+            "Embedded %s patches of %s slides in %.0f s.",
+            f"{embedded.patches:,}",
+            f"{len(stored):,}",
+            embedded.seconds,
+        )
+    if counts["background"]:
+        log.info("%s patches had too few edges, and were left out as background.", f"{counts['background']:,}")
+    if counts["unreadable"]:
+        log.warning("%s patches were lost to damaged tiles: see the embedded relation.", f"{counts['unreadable']:,}")
+    return embedded

@@ -1,0 +1,68 @@
+"""Writing a cohort's vectors as other tools' feature files."""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from slidelake.console import log, progress
+from slidelake.errors import InputError, SlideError, refuse
+from slidelake.ingest.formats import Features, Format, write_features
+from slidelake.outputs import replacing, write_csv
+from slidelake.store.store import Store, StoredExtractor
+from slidelake.store.vectors import as_corners, as_matrix
+
+_MICRONS_AT_1X = 10.0
+
+
+def export_features(store: Store, cohort: str, folder: Path, *, extractor: str, format: Format) -> int:
+    """Write a file per slide, and `slides.csv`, which says whose each is. Returns how many."""
+    slides, stored = {row["slide"]: row for row in store.slides(cohort)}, store.extractor(extractor)
+    contents = store.contents(stored)
+    entries = [entry for entry in contents.current.values() if entry.cohort == cohort]
+    entries = [entry for entry in entries if not slides[entry.slide]["excluded"]]
+    if not entries:
+        raise InputError(f"{cohort} has no vectors of {extractor}. Embed or import them first.")
+    written, failures = [], {}
+    with progress("Exporting", len(entries)) as show:
+        # STAMP loses slides unless a patient's rows are adjacent.
+        for entry in sorted(entries, key=lambda entry: (entry.patient, entry.slide)):
+            rows = contents.table.slide(contents.dataset, entry)
+            path = folder / f"{entry.slide}.{'parquet' if format == 'parquet' else 'h5'}"
+            try:
+                with replacing(path) as draft:
+                    if format == "parquet":
+                        pq.write_table(rows.drop_columns(["revision", "patches"]).replace_schema_metadata(), draft)
+                    else:
+                        write_features(draft, _features(rows, stored, slides[entry.slide]), format, entry.slide)
+                written.append((entry.patient, path.name))
+            except SlideError as error:
+                failures[entry.slide] = str(error)
+            show(len(written), f"{len(written):,} of {len(entries):,} slides")
+    with replacing(folder / "slides.csv") as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        write_csv(file, ["PATIENT", "FILENAME"], written)
+    log.info("Wrote %s slides to %s.", f"{len(written):,}", folder)
+    if left_out := len(slides) - len(entries):
+        log.warning("%s slides are excluded or have no vectors of %s, and were left out.", f"{left_out:,}", extractor)
+    refuse(failures, total=len(entries), what="slides were not exported")
+    return len(written)
+
+
+def _features(rows: pa.Table, extractor: StoredExtractor, slide: dict[str, Any]) -> Features:
+    method = extractor.record["method"]
+    if not extractor.imported:
+        method = {
+            "encoder": extractor.name,
+            "patch_px": method["patch_px"],
+            "patch_um": method["patch_px"] * method["mpp"],
+            "magnification": _MICRONS_AT_1X / method["mpp"],
+        }
+    return Features(
+        as_matrix(rows["embedding"]),
+        as_corners(rows, "x", "y"),
+        as_corners(rows, "x_um", "y_um"),
+        rows["extent"][0].as_py(),
+        size=(slide["width"], slide["height"]) if slide["width"] else None,
+        **method,
+    )

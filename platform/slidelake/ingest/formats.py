@@ -1,0 +1,176 @@
+"""Other tools' feature files, a slide each: TRIDENT, STAMP 1 and 2, CLAM, and Parquet."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from slidelake.errors import SlideError
+from slidelake.store.vectors import as_corners
+
+Format = Literal["trident", "stamp", "stamp1", "clam", "parquet"]
+SUFFIXES = (".h5", ".hdf5", ".parquet", ".pt")
+
+_STAMP_1_MICRONS = 256 / 224  # its coordinates count the pixels of 224 px patches that are 256 µm wide
+_STAMP_VERSION = "2.1.0"  # the first to read all of our attributes; STAMP refuses files newer than itself
+
+
+@dataclass(frozen=True)
+class Features:
+    vectors: np.ndarray
+    pixels: np.ndarray | None = None
+    """Level-0 corners, if known."""
+    microns: np.ndarray | None = None
+    extent: int | None = None
+    encoder: str | None = None
+    patch_px: int | None = None
+    patch_um: float | None = None
+    magnification: float | None = None
+    size: tuple[int, int] | None = None
+    patient: str | None = None
+    augmented: int = 0
+    """Rows left out, as they are altered copies of others."""
+
+    @property
+    def method(self) -> dict[str, Any]:
+        """What the file says of how it was made."""
+        return {key: getattr(self, key) for key in ("encoder", "patch_px", "patch_um", "magnification")}
+
+
+def read_features(path: Path) -> Features:
+    try:
+        if path.suffix.lower() == ".pt":
+            return _read_tensor(path)
+        if path.suffix.lower() == ".parquet":
+            return _read_parquet(path)
+        with h5py.File(path, "r") as file:
+            return _read_stamp(file) if "feats" in file else _read_trident(file)
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, EOFError, pa.ArrowException) as error:
+        cause = str(error).splitlines()[0][:150] if str(error) else type(error).__name__
+        raise SlideError(f"it is not a readable feature file ({cause}). Copy or extract it again") from None
+
+
+def _attribute(node: Any, name: str, kind: type = str) -> Any:
+    value = node.attrs.get(name, "None")
+    value = value.decode() if isinstance(value, bytes) else value
+    return None if str(value) == "None" else kind(value)
+
+
+def _read_stamp(file: h5py.File) -> Features:
+    vectors, corners = file["feats"][()], file["coords"][()] if "coords" in file else None
+    if _attribute(file, "feat_type") not in (None, "tile"):
+        raise SlideError("it holds one vector for a whole slide or patient. Import the tile features")
+    encoder = _attribute(file, "extractor")
+    if _attribute(file, "unit") == "um" or "tile_size_um" in file.attrs:
+        size = _attribute(file, "tile_size_um", float) or _attribute(file, "tile_size", float)
+        return Features(
+            vectors,
+            microns=corners,
+            encoder=encoder,
+            patch_px=_attribute(file, "tile_size_px", int),
+            patch_um=size,
+        )
+    original = ~file["augmented"][()].astype(bool) if "augmented" in file else np.ones(len(vectors), bool)
+    microns = None if corners is None else corners[original] * _STAMP_1_MICRONS
+    return Features(vectors[original], microns=microns, encoder=encoder, augmented=int((~original).sum()))
+
+
+def _read_trident(file: h5py.File) -> Features:
+    """CLAM's files are TRIDENT's without the attributes."""
+    features = file["features"]
+    if "coords" not in file:
+        return Features(features[()], encoder=_attribute(features, "encoder"))
+    corners = file["coords"]
+    size = _attribute(corners, "level0_width", int), _attribute(corners, "level0_height", int)
+    return Features(
+        features[()],
+        pixels=corners[()],
+        extent=_attribute(corners, "patch_size_level0", int),
+        encoder=_attribute(features, "encoder"),
+        patch_px=_attribute(corners, "patch_size", int),
+        magnification=_attribute(corners, "target_magnification", float),
+        size=None if None in size else size,
+    )
+
+
+def _read_tensor(path: Path) -> Features:
+    import importlib
+    import pickle
+
+    torch = importlib.import_module("torch")  # only this format needs it
+    try:
+        tensor = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        tensor = None
+    if not isinstance(tensor, torch.Tensor):
+        raise SlideError("it does not hold one bare tensor, and nothing else is loaded. Import CLAM's h5 files")
+    return Features(tensor.detach().double().numpy())
+
+
+def _read_parquet(path: Path) -> Features:
+    table = pq.ParquetFile(path).read()
+    if "slide" in table.column_names and len(table["slide"].unique()) > 1:
+        raise SlideError("it holds several slides. Write a file for each")
+
+    def constant(name: str) -> Any:
+        return table[name][0].as_py() if name in table.column_names and len(table) else None
+
+    vectors = np.stack(table["embedding"].to_numpy()) if len(table) else np.empty((0, 0))
+    return Features(
+        vectors,
+        as_corners(table, "x", "y"),
+        as_corners(table, "x_um", "y_um"),
+        constant("extent"),
+        patient=constant("patient"),
+    )
+
+
+def write_features(path: Path, features: Features, format: Format, slide: str) -> None:
+    """Any format but Parquet, which is the stored rows as they are."""
+    in_microns = format in ("stamp", "stamp1")
+    corners = features.microns if in_microns else features.pixels
+    if corners is None and (features.microns is not None or features.pixels is not None):
+        raise SlideError(
+            f"{format} counts in {'micrometres' if in_microns else 'pixels'}, and its µm/px is not known. "
+            "Add the slide, or give --mpp, and import it again; or export parquet"
+        )
+    with h5py.File(path, "w") as file:
+        if in_microns:
+            file["feats"] = features.vectors
+        else:
+            file["features"] = features.vectors.astype(np.float32)
+        if corners is not None:
+            scaled = corners / _STAMP_1_MICRONS if format == "stamp1" else corners
+            kinds = {"stamp": np.float32, "stamp1": np.float32, "trident": np.int64, "clam": np.int32}
+            file["coords"] = scaled.astype(kinds[format])
+        if format == "stamp":
+            known = {
+                "extractor": features.encoder,
+                "tile_size_um": features.patch_um,
+                "tile_size_px": features.patch_px,
+            }
+            file.attrs.update({key: value for key, value in known.items() if value is not None})
+            file.attrs.update({"unit": "um", "feat_type": "tile", "stamp_version": _STAMP_VERSION})
+        if format == "trident":
+            _describe_for_trident(file, features, slide)
+
+
+def _describe_for_trident(file: h5py.File, features: Features, name: str) -> None:
+    file["features"].attrs.update({"name": name, "encoder": features.encoder or "None"})
+    if "coords" in file:
+        ratio = features.extent and features.patch_px and features.extent / features.patch_px
+        width, height = features.size or (None, None)
+        attributes = {
+            "name": name,
+            "patch_size": features.patch_px,
+            "patch_size_level0": features.extent,
+            "target_magnification": features.magnification,
+            "level0_magnification": ratio and features.magnification and round(ratio * features.magnification),
+            "level0_width": width,
+            "level0_height": height,
+        }
+        file["coords"].attrs.update({key: "None" if value is None else value for key, value in attributes.items()})

@@ -1,0 +1,147 @@
+"""Attaching a clinical table to a cohort."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from slidelake.console import log
+from slidelake.errors import InputError, some
+from slidelake.slides.names import parse_barcode
+from slidelake.sql.session import Session
+from slidelake.store.sheets import Patients, Sheet, patients_by_cohort, put_sheet
+from slidelake.store.store import Store
+from slidelake.tables.reader import UserTable, read_table
+
+_ID_NAME = re.compile(r"patient|case|subject|participant|submitter|barcode|sample|slide|(^|[\W_])p?id$", re.IGNORECASE)
+_PREFERENCE = ("primary", None, "recurrent", "metastatic", "other", "normal")
+
+
+@dataclass(frozen=True)
+class LabelsAdded:
+    id_column: str
+    matched: int
+    """Patients of the cohort that the table has a row for."""
+    without_row: list[str]
+    not_in_cohort: list[str]
+    disputed: dict[str, int]
+    """For each column, how many of the cohort's patients have values that disagree."""
+
+
+def add_labels(
+    store: Store, cohort: str, path: Path, *, id_column: str | None, sheet: str | None, name: str | None
+) -> LabelsAdded:
+    table = read_table(path, sheet)
+    patients = patients_by_cohort(store).get(cohort, Patients([]))
+    key = table.require(id_column, remedy="Name one of those with --id.") if id_column else _find_id(table, patients)
+    identifiers, kept = _choose_rows(table.texts[key], patients, path)
+    if not kept:
+        raise InputError(f"{path} has no patient in its {key} column. Name the right one with --id.")
+    columns = {"patient": pa.array(identifiers, pa.string())} | table.others({key}, reserved={"cohort", "patient"})
+    source = name or path.name + (f" [{sheet.casefold()}]" if sheet else "")
+    put_sheet(store, Sheet(cohort, "labels", source, pa.table(columns).take(kept)))
+
+    listed = {patients.find(identifier) for at in kept if (identifier := identifiers[at])}
+    disputes = Session(store).sql(
+        'SELECT "column", patient, "values" FROM disputes WHERE cohort = $cohort AND list_contains(sources, $source)',
+        {"cohort": cohort, "source": source},
+    )
+    relevant = [row for row in disputes.fetchall() if row[1] in patients.names or not patients.names]
+    added = LabelsAdded(
+        id_column=key,
+        matched=len(listed & patients.names),
+        without_row=sorted(patients.names - listed),
+        not_in_cohort=sorted(listed - patients.names),
+        disputed=dict(Counter(column for column, *_ in relevant)),
+    )
+    _report(
+        added,
+        source,
+        cohort,
+        {column: f"{patient} has {some(values, 2)}" for column, patient, values in relevant},
+    )
+    return added
+
+
+def _patient(identifier: str, patients: Patients) -> str:
+    barcode = parse_barcode(identifier)
+    return barcode.patient if barcode and identifier not in patients.names else identifier
+
+
+def _find_id(table: UserTable, patients: Patients) -> str:
+    """Only a column named like an identifier is taken: a row number can match patients 1, 2, 3 by chance."""
+
+    def fit(column: str) -> tuple[int, int]:
+        identifiers = {_patient(text, patients) for text in set(table.texts[column]) if text}
+        matched = {patients.find(text) for text in identifiers} & patients.names
+        return len(matched), sum(parse_barcode(text) is not None for text in identifiers)
+
+    def meaning(column: str) -> tuple[str | None, ...]:
+        return tuple(text and patients.find(_patient(text, patients)) for text in table.texts[column])
+
+    fits = {column: fit(column) for column in table.columns if _ID_NAME.search(column)}
+    best = [column for column in fits if fits[column] == max(fits.values())]
+    if len(set(map(meaning, best))) == 1:
+        # Of a patient's and a sample's barcode, the longer tells which rows are of the primary tumour.
+        return max(best, key=lambda column: sum(map(len, filter(None, table.texts[column]))))
+    if (plain := table.find("patient", "patient_id")) in best:
+        return str(plain)
+    raise InputError(
+        f"{table.path}: it is not clear which of {some(best or table.columns, 12)} names the patient. Say with --id."
+    )
+
+
+def _choose_rows(texts: list[str | None], patients: Patients, path: Path) -> tuple[list[str | None], list[int]]:
+    """Each row's patient, and the rows to keep: of a patient's samples, those of the most preferred type."""
+    identifiers = [text and _patient(text, patients) for text in texts]
+    kinds = [barcode.sample_type if text and (barcode := parse_barcode(text)) else None for text in texts]
+    best: dict[str | None, str | None] = {}
+    for patient, kind in zip(identifiers, kinds, strict=True):
+        best[patient] = min(kind, best.get(patient, kind), key=_PREFERENCE.index)
+    kept, dropped = [], Counter[str]()
+    for at, (patient, kind) in enumerate(zip(identifiers, kinds, strict=True)):
+        if patient is None:
+            dropped["with no identifier"] += 1
+        elif kind == "normal":
+            dropped["of normal tissue"] += 1
+        elif kind not in (best[patient], None):
+            dropped["of a later sample than the one that is kept"] += 1
+        else:
+            kept.append(at)
+    if dropped:
+        log.info(
+            "%s: left out %s.",
+            path.name,
+            ", ".join(f"{count:,} rows {why}" for why, count in dropped.items()),
+        )
+    if late := [name for name, kind in best.items() if name in patients.names and kind in _PREFERENCE[2:-1]]:
+        log.warning("%s: %s have no row of a primary tumour, so a later sample's is used.", path.name, some(late))
+    return identifiers, kept
+
+
+def _report(added: LabelsAdded, source: str, cohort: str, examples: dict[str, str]) -> None:
+    total = added.matched + len(added.without_row)
+    if not total:
+        log.warning("%s is stored, but %s has no slides yet. Check the cohort's name.", source, cohort)
+    else:
+        tell = log.info if added.matched else log.warning
+        tell(
+            "%s: %s of the %s patients of %s matched, by %s.",
+            source,
+            f"{added.matched:,}",
+            f"{total:,}",
+            cohort,
+            added.id_column,
+        )
+        if added.without_row:
+            tell("In the cohort, but not in the table: %s.", some(added.without_row))
+        if added.not_in_cohort:
+            tell("In the table, but not in the cohort: %s.", some(added.not_in_cohort))
+    if added.disputed:
+        lines = [f"  {column}: {count:,} patients ({examples[column]})" for column, count in added.disputed.items()]
+        log.warning(
+            "Rows disagree, so these values are NULL in labels; see the disputes relation.\n%s",
+            "\n".join(lines),
+        )

@@ -1,0 +1,29 @@
+"""Attention MIL (Ilse et al., 2018), as CAMIL regression uses it (El Nahhas et al., 2024)."""
+
+from typing import Any
+
+from pydantic import Field
+from torch import nn
+
+from slidelake.bags.bag import Bag
+from slidelake.models.base import Aggregator, Dropout, Pooled, masked_softmax, weighted_sum
+from slidelake.settings import Settings
+
+
+class AttMIL(Aggregator):
+    """hᵢ = ReLU(W xᵢ);  a = softmaxᵢ(w · tanh(V hᵢ));  z = Σ aᵢ hᵢ."""
+
+    class Options(Settings):
+        width: int = Field(256, ge=2, le=4096)
+        dropout: float = Field(0.0, ge=0, lt=1)
+
+    def __init__(self, dim: int, options: Any) -> None:
+        super().__init__()
+        self.width = width = options.width
+        self.encode, self.dropout = nn.Linear(dim, width), Dropout(options.dropout)
+        self.hidden, self.score = nn.Linear(width, width // 2), nn.Linear(width // 2, 1, bias=False)
+
+    def forward(self, bag: Bag) -> Pooled:
+        tokens = self.dropout(self.encode(bag.features).relu(), bag.keys)
+        attention = masked_softmax(self.score(self.hidden(tokens).tanh()).squeeze(-1), bag.mask)
+        return Pooled(weighted_sum(attention, tokens), attention)

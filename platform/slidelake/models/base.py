@@ -1,0 +1,60 @@
+"""The interface of a MIL model."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from slidelake.bags.bag import Bag
+from slidelake.bags.noise import uniform
+from slidelake.settings import Settings
+
+
+class Pooled(NamedTuple):
+    embedding: Tensor
+    """(bags, width)"""
+    attention: Tensor
+    """(bags, patches): each patch's share of the embedding."""
+
+
+class Aggregator(nn.Module):
+    """Turns a bag into one vector, whatever its padding. Built as `Model(dim, Model.Options(...))`."""
+
+    Options: ClassVar[type[Settings]] = Settings
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Its paper's training settings, where they differ from attMIL's."""
+    needs_positions: ClassVar[bool] = False
+    max_patches: ClassVar[int] = 1_000_000
+    values_per_patch: ClassVar[int] = 512
+    """Roughly how many it computes: a guide for stacking and ordering fits."""
+    width: int
+
+    def forward(self, bag: Bag) -> Pooled:
+        raise NotImplementedError
+
+
+class Random(nn.Module):
+    """A layer that draws from its bags' keys. The network gives each such layer its own stream."""
+
+    stream = 0
+
+
+class Dropout(Random):
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, values: Tensor, keys: Tensor) -> Tensor:
+        if not self.training or not self.rate:
+            return values
+        return values * ((uniform(keys, self.stream, *values.shape[1:]) > self.rate) / (1 - self.rate))
+
+
+def masked_softmax(logits: Tensor, mask: Tensor) -> Tensor:
+    """Over the last axis. A row with nothing to attend to is uniform rather than NaN."""
+    return torch.where(mask, logits, -1e30).softmax(-1)
+
+
+def weighted_sum(weights: Tensor, tokens: Tensor) -> Tensor:
+    """(..., n) and (..., n, width) to (..., width)."""
+    return (weights.unsqueeze(-2) @ tokens).squeeze(-2)

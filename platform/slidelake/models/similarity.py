@@ -1,0 +1,76 @@
+"""PathoHR's six ways of merging a window's tokens into half as many (section 3.2 of its paper)."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from slidelake.models.base import masked_softmax
+
+Similarity = Literal["pooled", "euclidean", "cosine", "attention", "semantic", "tome"]
+
+
+class Merged(NamedTuple):
+    tokens: Tensor
+    """(windows, n / 2, width)"""
+    sizes: Tensor
+    """(windows, n / 2): how many patches each stands for; 0 for padding."""
+    weights: Tensor
+    """(windows, n / 2, n): the similarity-weighted share of each patch."""
+
+
+def pair_means(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of each two neighbours, and how many of them are real."""
+    sizes = mask.unflatten(1, (-1, 2)).sum(2).to(values.dtype)
+    return (values * mask[..., None]).unflatten(1, (-1, 2)).sum(2) / sizes.clamp(min=1)[..., None], sizes
+
+
+class SoftMerge(nn.Module):
+    """Merged token = q + softmax(similarity(q, k)) v, where q comes from the mean of two neighbours."""
+
+    def __init__(self, similarity: Similarity, width: int) -> None:
+        super().__init__()
+        self.similarity = similarity
+        if similarity == "semantic":
+            maps = [nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, width)) for _ in "qkv"]
+        else:
+            maps = [nn.Sequential(nn.Linear(width, width)) for _ in ("qkv" if similarity == "attention" else "q")]
+        self.maps = nn.ModuleList(maps)
+        if similarity in ("euclidean", "cosine", "attention"):
+            self.log_temperature = nn.Parameter(torch.tensor(math.log(10 if similarity == "cosine" else 1)))
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Merged:
+        pooled, sizes = pair_means(tokens, mask)
+        q, *others = self.maps[0](pooled), *(project(tokens) for project in self.maps[1:] or self.maps)
+        weights = masked_softmax(self._logits(q, others[0]), mask[:, None])
+        return Merged(q + weights @ others[-1], sizes, weights)
+
+    def _logits(self, q: Tensor, k: Tensor) -> Tensor:
+        temperature = self.log_temperature.exp() if hasattr(self, "log_temperature") else 1.0
+        if self.similarity == "cosine":
+            return temperature * F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).mT
+        scale = temperature / math.sqrt(q.shape[-1])
+        if self.similarity == "euclidean":
+            squares = q.square().sum(-1)[..., None] + k.square().sum(-1)[:, None] - 2 * q @ k.mT
+            return -scale * squares.clamp(min=1e-4).sqrt()  # the root has no gradient at 0
+        return scale * q @ k.mT
+
+
+class BipartiteMerge(nn.Module):
+    """ToMe (Bolya et al., 2023): each odd token joins the even one most like it, and each group is averaged."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.project = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Merged:
+        unit = F.normalize(tokens.detach(), dim=-1)
+        target = torch.where(mask[:, None, 0::2], unit[:, 1::2] @ unit[:, 0::2].mT, -2.0).argmax(-1)
+        slots = torch.arange(target.shape[1], device=target.device)
+        group = torch.stack([slots.expand_as(target), target], dim=-1).flatten(1)
+        members = ((group[:, None] == slots[:, None]) & mask[:, None]).to(tokens.dtype)
+        sizes = members.sum(-1)
+        weights = members / sizes.clamp(min=1)[..., None]
+        return Merged(self.project(weights @ tokens), sizes, weights)

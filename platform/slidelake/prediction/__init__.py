@@ -1,0 +1,1 @@
+"""Applying a study's model to new slides."""

@@ -1,0 +1,80 @@
+"""A model's view of one patient."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from slidelake.bags.bag import Bag, Patches
+from slidelake.bags.clusters import cluster_patients
+from slidelake.bags.pool import Pool
+from slidelake.prediction.model import Model
+from slidelake.tasks.base import Columns, ensemble
+from slidelake.training.novelty import novelty
+from slidelake.training.stack import Stack
+
+_ALONE_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A value for each of a patient's patches, whether or not training sampled them."""
+
+    scores: np.ndarray
+    """What the model predicts from that patch alone."""
+    attention: np.ndarray
+    """Its weight in the prediction, where 1 is an even share."""
+
+
+class Scorer:
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._networks = [network.to(device) for network in model.networks()]
+        self._stacks = [Stack([network], device) for network in self._networks]
+        self._references = model.states("reference")
+
+    def predict(self, patches: Patches) -> Columns:
+        """Through the same bags and the same code as a study's own predictions."""
+        bagging = self._model.configuration.bagging
+        pool = Pool([patches], [len(patches.vectors)], patches.vectors.shape[1], self._device)
+        if bagging.k:
+            pool.clusters[bagging.k] = list(cluster_patients([patches.vectors], bagging.k, self._device))
+        only, draws = np.zeros((1, 1), int), pool.sampler(bagging).draws
+        return self._decode([stack.evaluate(pool, only, bagging, draws=draws)[0][0] for stack in self._stacks])
+
+    def novelty(self, vectors: np.ndarray) -> float:
+        """Of one slide. Above 1, it is unlike the training patients."""
+        mean = torch.from_numpy(vectors.mean(axis=0, dtype=np.float32))[None]
+        return float(np.median([novelty(reference, mean).item() for reference in self._references]))
+
+    @torch.no_grad()
+    def explain(self, patches: Patches, prediction: Columns) -> Evidence:
+        features, count = torch.tensor(patches.vectors, device=self._device), len(patches.vectors)
+        positions = torch.zeros(count, 3) if patches.positions is None else torch.from_numpy(patches.positions)
+        positions = positions.to(self._device)
+
+        def bag(rows: torch.Tensor) -> Bag:
+            rows = rows.to(self._device)
+            return Bag(features[rows], rows >= 0, positions[rows], torch.zeros_like(rows[:, 0], dtype=torch.int32))
+
+        singles = torch.arange(count)[:, None].split(_ALONE_AT_ONCE)
+        alone = self._decode([torch.cat([network(bag(rows))[0] for rows in singles]) for network in self._networks])
+        scores = alone["prediction"]
+        if len(getattr(self._model.task, "classes", ())) > 2:
+            scores = alone["probabilities"][:, prediction["probabilities"][0].argmax()]
+
+        # Bags of the size that the model knows, which between them hold every patch once.
+        size = self._model.configuration.bagging.bag_size
+        shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        attention = torch.zeros(count)
+        for rows in shuffled.tensor_split(1 if size == "all" else math.ceil(count / size)):
+            own = bag((rows := rows.sort().values)[None])
+            attention[rows] = len(rows) * torch.cat([it.attention(own) for it in self._networks]).mean(0).cpu()
+        return Evidence(scores, attention.numpy())
+
+    def _decode(self, outputs: list[torch.Tensor]) -> Columns:
+        pairs = zip(outputs, self._model.card.calibrations, strict=True)
+        return ensemble(
+            [self._model.task.decode(own.double().cpu().numpy(), calibration) for own, calibration in pairs]
+        )

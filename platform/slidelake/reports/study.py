@@ -1,0 +1,165 @@
+"""A study's report: one page."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from slidelake.encoders.catalogue import ENCODERS
+from slidelake.errors import some
+from slidelake.reports import comparisons, figures
+from slidelake.reports.comparisons import Block, table
+from slidelake.reports.page import number, render
+from slidelake.reports.results import Results, Setting, estimate
+
+_HEADLINES = (
+    "auroc",
+    "auprc",
+    "pearson",
+    "rmse",
+    "c_index_uno",
+    "hazard_ratio",
+    "accuracy",
+    "f1",
+    "recall",
+    "precision",
+)
+
+
+def study_page(results: Results) -> str:
+    run, study = results.run, results.run.record["study"]
+    sections = {
+        "Patients": _patients(results),
+        "Results": _results(results),
+        "Extractors": comparisons.extractors(results),
+        "Upsampling": comparisons.upsampling(results),
+        "Bags": comparisons.bags(results),
+        "All metrics": _all_metrics(results),
+    }
+    design = f"split {study['split']}" if study["split"] else f"{study['folds']} folds"
+    grouping = f"patient and {study['group_by']}" if study["group_by"] else "patient"
+    summary = (
+        f"{run.time:%Y-%m-%d %H:%M} UTC · {design}, by {grouping} · seeds {some(study['seeds'], 10)} · "
+        f"final model: {study['final']} · code {run.record['code_version']}"
+    )
+    filled = [{"title": title, "blocks": listed} for title, blocks in sections.items() if (listed := list(blocks))]
+    return render("study.html", title=run.study, summary=summary, sections=filled)
+
+
+def _patients(results: Results) -> Iterator[Block]:
+    rows, overlaps = [], set()
+    for population, described in results.populations.items():
+        for split, roll in described["rolls"].items():
+            rows.append([str(Setting(population, split)), "included", f"{roll['patients']:,}", roll["targets"]])
+            for why, patients in roll["left_out"].items():
+                rows.append(["", f"left out: {why}", f"{len(patients):,}", some((it for _, it in patients), 4)])
+        rows += [["", "slides", "", note] for note in described["notes"]]
+        for name, extractor in described["extractors"].items():
+            for source in _pretrained_on(extractor):
+                if any(source in f"{cohort} {patient}".upper() for cohort, patient in described["patients"]):
+                    overlaps.add((name, source))
+    yield table("", ["", "", "Patients", ""], rows)
+    for name, source in sorted(overlaps):
+        yield {
+            "kind": "notice",
+            "text": f"{name} was reportedly pretrained on {source} slides, so results on {source} may flatter it.",
+        }
+
+
+def _pretrained_on(extractor: dict[str, Any]) -> tuple[str, ...]:
+    if not extractor["imported"]:
+        return tuple(extractor["record"]["extractor"]["encoder"]["pretrained_on"])
+    known = ENCODERS.get((extractor["record"]["method"]["encoder"] or extractor["name"]).lower())
+    return known.pretrained_on if known else ()
+
+
+def _results(results: Results) -> Iterator[Block]:
+    resamples = results.run.record["study"]["resamples"]
+    yield (
+        f"Pooled over patients and averaged over seeds, with 95% intervals from {resamples:,} "
+        "resamples of the patients. Differences are paired. The trivial predictor never sees a slide. The top row of "
+        "many is flattered by having been picked"
+        + (
+            "; “selected” is not: in each fold it is the MIL configuration that did best on inner validation."
+            if "selected" in results.names
+            else "."
+        )
+    )
+    others = [it for it in _HEADLINES if it in results.metrics and it != results.main]
+    for setting in results.settings:
+        training, validation = (setting._replace(split=it) for it in ("training", "validation"))
+        yield table(
+            str(setting),
+            [
+                "Configuration",
+                results.main,
+                "Over linear",
+                "Median of fits",
+                "Inner validation",
+                *others,
+                "Seconds a fit",
+                "Memory, GB",
+            ],
+            (
+                [
+                    name,
+                    estimate(results.find(setting, name, results.main)[0]),
+                    estimate(results.over_linear(setting, name), signed=True),
+                    number(results.value(setting, name, results.main, "median")),
+                    number(results.value(validation, name, results.main, "mean")),
+                    *(estimate(results.find(setting, name, metric)[0]) for metric in others),
+                    *(
+                        f"{results.value(training, name, it, 'mean'):.1f}" if name != "trivial" else ""
+                        for it in ("seconds", "memory_gb")
+                    ),
+                ]
+                for name in results.ranked(setting)
+            ),
+        )
+        yield from _plots(results, setting)
+
+
+def _plots(results: Results, setting: Setting) -> Iterator[Block]:
+    """Of the MIL configuration that did best on inner validation, and of its linear rival."""
+    task, validation = results.populations[setting.population]["task"], setting._replace(split="validation")
+    best, settings = max(
+        results.matching(), key=lambda it: np.nan_to_num(results.value(validation, it[0], results.main, "mean"), nan=-1)
+    )
+    shown = {name: results.predictions(setting, name) for name in (best, f"{settings['extractor']} linear")}
+    if task["kind"] == "survival":
+        for name, rows in shown.items():
+            p_value = number(results.value(setting, name, "log_rank_p"))
+            yield figures.figure(f"{name}: log-rank p {p_value}", figures.kaplan_meier(rows))
+        return
+    if task["kind"] == "regression":
+        yield from (figures.figure(name, figures.predicted_against_true(rows)) for name, rows in shown.items())
+    if task["kind"] == "classification" and len(task["classes"]) > 2:
+        truth, chances = shown[best]["target"].to_numpy(), np.array(shown[best]["probabilities"].to_pylist())
+        curves = {name: (truth == code, chances[:, code]) for code, name in enumerate(task["classes"])}
+        yield figures.figure(f"{best}: each class against the rest", figures.roc(curves))
+    elif task.get("thresholds") or task["kind"] == "classification":
+        title = f"Target {task['thresholds'][0]}" if task.get("thresholds") else f"Class {task['classes'][1]}"
+        yield figures.figure(title, figures.roc({name: _binary(rows, task) for name, rows in shown.items()}))
+
+
+def _binary(rows: pa.Table, task: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    classes, scores = rows["target_class"].to_numpy(), rows["prediction"].to_numpy()
+    if task["kind"] == "classification":
+        return classes == task["classes"][1], scores
+    scored = classes != "middle"
+    return classes[scored] == "positive", (-scores if task["thresholds"][0].startswith("<") else scores)[scored]
+
+
+def _all_metrics(results: Results) -> Iterator[Block]:
+    yield "For the best configuration on inner validation, and the baselines. The metrics relation has every one's."
+    for setting in results.settings:
+        best = results.populations[setting.population]["best"]
+        extractor = results.configurations[best]["extractor"]
+        names = results.names if len(results.names) <= 5 else dict.fromkeys([best, f"{extractor} linear", "trivial"])
+        metrics = [it for it in results.metrics if results.find(setting, best, it)]
+        yield table(
+            str(setting),
+            ["Metric", *names],
+            ([it, *(" ".join(estimate(results.find(setting, name, it)[0])) for name in names)] for it in metrics),
+        )

@@ -1,0 +1,80 @@
+"""Bags: SQL decides which rows, and the vectors are then read by address."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from slidelake.sql.session import Session
+from slidelake.store.store import Contents
+from slidelake.store.vectors import as_corners, as_matrix
+
+PatientKey = tuple[str, str]
+"""Cohort and patient."""
+
+NOT_NORMAL = "sample_type IS DISTINCT FROM 'normal'"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One slide's share of a bag."""
+
+    cohort: str
+    slide: str
+    revision: int
+    patches: int
+    only_patches: np.ndarray | None
+
+    @property
+    def patch_numbers(self) -> np.ndarray:
+        return np.arange(self.patches, dtype=np.int32) if self.only_patches is None else self.only_patches
+
+    def identity(self) -> list[object]:
+        return [self.revision, None if self.only_patches is None else self.only_patches.tolist()]
+
+
+def patients_table(patients: list[PatientKey]) -> pa.Table:
+    return pa.table(
+        {name: pa.array([it[at] for it in patients], pa.string()) for at, name in enumerate(["cohort", "patient"])}
+    )
+
+
+def assemble_bags(
+    session: Session,
+    extractor: str,
+    patients: list[PatientKey],
+    *,
+    slides: str = NOT_NORMAL,
+    patches: str | None = None,
+) -> dict[PatientKey, list[Part]]:
+    """Of those patients who have any vectors."""
+    session.add("wanted_patients", patients_table(patients))
+    rows = session.table(
+        session.query("bags", extractor=extractor, patients="FROM wanted_patients", slides=slides, patches=patches)
+    )
+    bags: dict[PatientKey, list[Part]] = {}
+    for row, only in zip(rows.drop_columns("only_patches").to_pylist(), rows["only_patches"], strict=True):
+        part = Part(
+            row["cohort"],
+            row["slide"],
+            row["revision"],
+            row["patches"],
+            only.values.to_numpy() if only.is_valid else None,
+        )
+        bags.setdefault((row["cohort"], row["patient"]), []).append(part)
+    return bags
+
+
+def read_part(contents: Contents, part: Part, columns: list[str]) -> pa.Table:
+    rows = contents.table.slide(contents.dataset, contents.current[part.cohort, part.slide], columns)
+    return rows if part.only_patches is None else rows.take(part.only_patches)
+
+
+def read_slides(contents: Contents, parts: list[Part]) -> list[tuple[np.ndarray, np.ndarray | None]]:
+    """Each part's vectors, and its corners in whichever unit is known."""
+    slides = []
+    for part in parts:
+        rows = read_part(contents, part, ["embedding", "x", "y", "x_um", "y_um"])
+        pixels = as_corners(rows, "x", "y")
+        slides.append((as_matrix(rows["embedding"]), as_corners(rows, "x_um", "y_um") if pixels is None else pixels))
+    return slides

@@ -1,0 +1,50 @@
+"""The named queries. A file's leading comment describes it, and declares `$name = default: meaning`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from slidelake.errors import InputError, unknown
+
+_PARAMETER = re.compile(r"^-- \$(?P<name>\w+)(?: = (?P<default>.*?))?: (?P<meaning>.*)$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Query:
+    name: str
+    sql: str
+
+    @property
+    def summary(self) -> str:
+        return self.sql.splitlines()[0].removeprefix("-- ")
+
+    @property
+    def parameters(self) -> dict[str, str | None]:
+        """Each with its default, if it has one."""
+        return {found["name"]: found["default"] for found in _PARAMETER.finditer(self.sql)}
+
+    def bind(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        for name in arguments.keys() - self.parameters.keys():
+            raise unknown(f"{self.name} parameter", name, self.parameters)
+        for found in _PARAMETER.finditer(self.sql):
+            if found["default"] is None and found["name"] not in arguments:
+                raise InputError(f"{self.name} needs {found['name']}=VALUE: {found['meaning']}")
+        return {name: None if value == "NULL" else value for name, value in self.parameters.items()} | dict(arguments)
+
+
+def queries() -> dict[str, Query]:
+    files = sorted(resources.files("slidelake").joinpath("queries").iterdir(), key=lambda file: file.name)
+    found = (Query(file.name.removesuffix(".sql"), file.read_text("utf-8")) for file in files)
+    return {query.name: query for query in found}
+
+
+def find_query(name: str) -> Query:
+    """A query of the library, or the user's own `.sql` file."""
+    if name.endswith(".sql") and Path(name).is_file():
+        return Query(name, Path(name).read_text("utf-8-sig", errors="replace"))
+    if (key := name.replace("-", "_")) not in (known := queries()):
+        raise unknown("query", name, known)
+    return known[key]

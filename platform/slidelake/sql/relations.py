@@ -1,0 +1,136 @@
+"""The relations that SQL can name. Each is defined only when a query mentions it."""
+
+from collections.abc import Callable
+
+import duckdb
+import pyarrow as pa
+
+from slidelake.sql.labels import define_disputes, define_labels
+from slidelake.sql.stream import PatchStream
+from slidelake.sql.text import literal
+from slidelake.store.sheets import read_sheets
+from slidelake.store.store import Store, StoredExtractor
+
+Connection = duckdb.DuckDBPyConnection
+Definition = Callable[[Connection, Store], str | pa.Table | PatchStream]
+"""Gives a relation as SQL or as Arrow data."""
+
+_LATEST_RUNS = "(SELECT arg_max(run, time) FROM _runs GROUP BY study)"
+
+
+def relations(store: Store) -> dict[str, Definition]:
+    return _FIXED | {extractor.table: embeddings(extractor) for extractor in store.extractors().values()}
+
+
+def embeddings(extractor: StoredExtractor) -> Definition:
+    return lambda _, store: PatchStream([store.contents(extractor)], extractor.dim)
+
+
+def _over(sql: str, *tables: str) -> Definition:
+    """SQL over stored tables, which it names with a leading underscore."""
+
+    def define(connection: Connection, store: Store) -> str:
+        for name in tables:
+            if name == "embedded":
+                rows = _embedded(store)
+            elif (rows := store[name].open()) is None:
+                rows = store[name].read()
+            connection.register(f"_{name}", rows)
+        return sql
+
+    return define
+
+
+def _embedded(store: Store) -> pa.Table:
+    text, number = pa.string(), pa.int64()
+    columns = dict.fromkeys(["cohort", "patient", "slide", "extractor"], text)
+    schema = pa.schema(columns | dict.fromkeys(["patches", "unreadable", "background", "revision"], number))
+    parts = [store.contents(extractor).slides.select(schema.names) for extractor in store.extractors().values()]
+    return pa.concat_tables([schema.empty_table(), *parts])
+
+
+def _slides(connection: Connection, store: Store) -> str:
+    connection.register("_slides", store["slides"].read())
+    parts = ["SELECT ''::TEXT cohort, ''::TEXT slide WHERE false"]
+    for number, sheet in enumerate(read_sheets(store, "manifest")):
+        connection.register(f"_manifest_{number}", sheet.rows)
+        parts.append(f"SELECT {literal(sheet.cohort)} cohort, * FROM _manifest_{number}")
+    manifests = " UNION ALL BY NAME ".join(parts)
+    return f"SELECT * EXCLUDE (stamp, digest, revision) FROM _slides LEFT JOIN ({manifests}) USING (cohort, slide)"
+
+
+def _extractors(_: Connection, store: Store) -> pa.Table:
+    text, real, whole = pa.string(), pa.float64(), pa.int64()
+    schema = pa.schema(
+        {
+            "extractor": text,
+            "encoder": text,
+            "dim": whole,
+            "imported": pa.bool_(),
+            "mpp": real,
+            "patch_px": whole,
+        }
+        | {"overlap": real, "tissue": text, "min_tissue": real, "min_region_mm2": real, "max_hole_mm2": real}
+        | {
+            "min_edges": real,
+            "brightness": pa.bool_(),
+            "stain": text,
+            "precision": text,
+            "weights_digest": text,
+        }
+        | {"patch_um": real, "relation": text}
+    )
+    rows = []
+    for it in store.extractors().values():
+        row = {"extractor": it.name, "dim": it.dim, "imported": it.imported, "relation": it.table}
+        row |= it.record["method"]
+        if not it.imported:
+            row |= {
+                "encoder": it.record["extractor"]["encoder"]["name"],
+                "patch_um": row["mpp"] * row["patch_px"],
+            }
+        rows.append(row)
+    return pa.Table.from_pylist(rows, schema)
+
+
+_FIXED: dict[str, Definition] = {
+    "slides": _slides,
+    "labels": define_labels,
+    "disputes": define_disputes,
+    "extractors": _extractors,
+    "embedded": lambda _, store: _embedded(store),
+    "patches": lambda _, store: PatchStream([store.contents(it) for it in store.extractors().values()]),
+    "failures": _over(
+        """SELECT s.cohort, s.patient, s.slide, f.extractor, f.cause, f.time
+        FROM _failures f JOIN _slides s USING (cohort, slide, revision)
+        ANTI JOIN _embedded e USING (cohort, slide, extractor) WHERE s.excluded IS NULL""",
+        "failures",
+        "slides",
+        "embedded",
+    ),
+    "clusters": _over(
+        """WITH latest AS (
+            SELECT *, bool_and(e.slide IS NOT NULL) OVER (PARTITION BY c.clustering) AS fresh
+            FROM _clusters c LEFT JOIN _embedded e USING (cohort, patient, slide, extractor, revision)
+            QUALIFY c.time = max(c.time) OVER (PARTITION BY cohort, patient, extractor, k)
+        )
+        SELECT cohort, patient, slide, extractor, k, unnest(patch) AS patch, unnest(cluster) AS cluster
+        FROM latest WHERE fresh""",
+        "clusters",
+        "embedded",
+    ),
+    "runs": _over(f"SELECT run, study, time, run IN {_LATEST_RUNS} AS latest, record FROM _runs", "runs"),
+    "predictions": _over(
+        f"SELECT * EXCLUDE (run) FROM _predictions WHERE run IN {_LATEST_RUNS}", "predictions", "runs"
+    ),
+    "metrics": _over(f"SELECT * EXCLUDE (run) FROM _metrics WHERE run IN {_LATEST_RUNS}", "metrics", "runs"),
+    "patch_scores": _over(
+        """SELECT study, cohort, patient, slide, extractor,
+            unnest(patch) AS patch, unnest(score) AS score, unnest(attention) AS attention FROM (
+            FROM _patch_scores SEMI JOIN _embedded USING (cohort, patient, slide, extractor, revision)
+            QUALIFY time = max(time) OVER (PARTITION BY study, cohort, slide)
+        )""",
+        "patch_scores",
+        "embedded",
+    ),
+}

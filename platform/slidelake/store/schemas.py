@@ -1,0 +1,66 @@
+"""The columns of every table. docs/lake.md says what they mean."""
+
+import pyarrow as pa
+
+_TEXT, _INT, _LONG, _REAL = pa.string(), pa.int32(), pa.int64(), pa.float64()
+_BYTES, _TIME = pa.large_binary(), pa.timestamp("us", "UTC")
+_PATIENT = {"cohort": _TEXT, "patient": _TEXT}
+_SLIDE = _PATIENT | {"slide": _TEXT}
+
+SLIDES = pa.schema(
+    _SLIDE
+    | {"uri": _TEXT, "mpp": _REAL, "width": _LONG, "height": _LONG}
+    | {"sample_type": _TEXT, "preparation": _TEXT, "site": _TEXT, "excluded": _TEXT}
+    | {"mpp_source": _TEXT, "stamp": _TEXT, "digest": _TEXT, "revision": _LONG}
+)
+SHEETS = pa.schema({"cohort": _TEXT, "kind": _TEXT, "source": _TEXT, "parquet": _BYTES})
+EXTRACTORS = pa.schema({"extractor": _TEXT, "dim": _INT, "imported": pa.bool_(), "record": _TEXT})
+FAILURES = pa.schema(_SLIDE | {"extractor": _TEXT, "revision": _LONG, "cause": _TEXT, "time": _TIME})
+CLUSTERS = pa.schema(
+    _SLIDE
+    | {"extractor": _TEXT, "clustering": _TEXT, "k": _INT, "revision": _LONG, "time": _TIME}
+    | {"patch": pa.list_(_INT), "cluster": pa.list_(pa.int16())}
+)
+FITS = pa.schema({"fit": _TEXT, "record": _TEXT, "outputs": _BYTES, "checkpoint": _BYTES})
+RUNS = pa.schema({"run": _TEXT, "study": _TEXT, "time": _TIME, "key": _TEXT, "record": _TEXT})
+
+_RESULT = {"run": _TEXT, "study": _TEXT, "population": _TEXT, "configuration": _TEXT}
+_RESULT |= {"extractor": _TEXT, "model": _TEXT, "split": _TEXT, "seed": _INT, "fold": _INT}
+PREDICTIONS = pa.schema(
+    _RESULT
+    | _PATIENT
+    | {"target": _REAL, "prediction": _REAL, "time": _REAL, "event": pa.bool_()}
+    | {"target_class": _TEXT, "predicted_class": _TEXT, "probabilities": pa.list_(_REAL)}
+)
+METRICS = pa.schema(
+    _RESULT | {"metric": _TEXT, "scope": _TEXT, "versus": _TEXT} | dict.fromkeys(["value", "low", "high"], _REAL)
+)
+PATCH_SCORES = pa.schema(
+    _SLIDE
+    | {"study": _TEXT, "extractor": _TEXT, "revision": _LONG, "time": _TIME}
+    | {"patch": pa.list_(_INT), "score": pa.list_(pa.float32()), "attention": pa.list_(pa.float32())}
+)
+
+TABLES = {
+    "slides": SLIDES,
+    "sheets": SHEETS,
+    "extractors": EXTRACTORS,
+    "failures": FAILURES,
+    "clusters": CLUSTERS,
+    "fits": FITS,
+    "runs": RUNS,
+    "predictions": PREDICTIONS,
+    "metrics": METRICS,
+    "patch_scores": PATCH_SCORES,
+}
+
+PATCHES = pa.schema(
+    _SLIDE
+    | {"extractor": _TEXT, "patch": _INT, "x": _INT, "y": _INT, "extent": _INT}
+    | {"x_um": pa.float32(), "y_um": pa.float32()}
+    | {"revision": _LONG, "patches": _INT, "unreadable": _INT, "background": _INT}
+)
+
+
+def embeddings(dim: int) -> pa.Schema:
+    return PATCHES.append(pa.field("embedding", pa.list_(pa.float16(), dim)))

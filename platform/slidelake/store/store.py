@@ -1,0 +1,201 @@
+"""A lake's tables, now or as a snapshot saw them."""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import lance
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from slidelake.errors import InputError, some, unknown
+from slidelake.settings import digest
+from slidelake.store import schemas
+from slidelake.store.table import Table
+from slidelake.store.vectors import Entry, SlideKey, VectorTable
+
+Snapshot = dict[str, int]
+"""The version of each table, by name."""
+
+_LONGEST_NAME = 100
+
+
+@dataclass(frozen=True)
+class StoredExtractor:
+    name: str
+    dim: int
+    imported: bool
+    record: dict[str, Any]
+    """Its `method` holds everything that vectors must share to share this name."""
+
+    @property
+    def table(self) -> str:
+        return "embeddings_" + re.sub(r"[^a-z0-9]", "_", self.name.lower())
+
+
+@dataclass(frozen=True)
+class Contents:
+    """One version of an extractor's table."""
+
+    table: VectorTable
+    dataset: lance.LanceDataset
+    current: dict[SlideKey, Entry]
+    stale: dict[SlideKey, Entry]
+    """Slides that have since been changed, rescaled, given to another patient or removed."""
+
+    @functools.cached_property
+    def slides(self) -> pa.Table:
+        """`current`, as a table."""
+        columns = zip(*self.current.values(), strict=True) if self.current else [[]] * len(Entry._fields)
+        kinds = (pa.string() if kind is str else pa.int64() for kind in Entry.__annotations__.values())
+        return pa.table(list(map(pa.array, columns, kinds)), names=Entry._fields)
+
+
+def revision_of(*identity: Any) -> int:
+    return int(digest(*identity)[:15], 16)
+
+
+class Store:
+    def __init__(self, root: str, snapshot: Snapshot | None = None) -> None:
+        self.root, self._snapshot = root, snapshot
+        self._tables = {name: Table(root, name, schema, self._version(name)) for name, schema in schemas.TABLES.items()}
+        self._vectors: dict[tuple[str, int], VectorTable] = {}
+        self._contents: dict[str, tuple[object, Contents]] = {}
+
+    def __getitem__(self, name: str) -> Table:
+        return self._tables[name]
+
+    def __reduce__(self) -> tuple[type, tuple[str, Snapshot | None]]:
+        return Store, (self.root, self._snapshot)
+
+    def _version(self, table: str) -> int | None:
+        return None if self._snapshot is None else self._snapshot.get(table, 0)
+
+    def tables(self) -> list[Table]:
+        return [*self._tables.values(), *map(self.vectors, self.extractors().values())]
+
+    def slides(self, cohort: str) -> list[dict[str, Any]]:
+        """The slides of a cohort that must exist."""
+        slides = self["slides"].read()
+        if not (rows := slides.filter(pc.field("cohort") == cohort).to_pylist()):
+            raise unknown("cohort", cohort, slides["cohort"].unique().to_pylist())
+        return rows
+
+    def extractors(self) -> dict[str, StoredExtractor]:
+        return {extractor.name: extractor for extractor in _extractors(self["extractors"].read())}
+
+    def extractor(self, name: str) -> StoredExtractor:
+        if name not in (known := self.extractors()):
+            raise unknown("extractor", name, known)
+        return known[name]
+
+    def register(self, new: StoredExtractor) -> None:
+        """Give a name to a way of making vectors, or confirm that the name already means just that."""
+        if not 0 < len(new.name) <= _LONGEST_NAME:
+            raise InputError(f"An extractor's name takes 1 to {_LONGEST_NAME} characters. Choose one with --as.")
+        table = self["extractors"]
+
+        def add(rows: pa.Table) -> pa.Table:
+            for old in _extractors(rows):
+                if old.table == new.table:
+                    require_same(old, new)
+                    return rows
+            row = {"extractor": new.name, "dim": new.dim, "imported": new.imported}
+            return pa.concat_tables([rows, table.rows([row | {"record": json.dumps(new.record)}])])
+
+        table.change(add)
+        self.vectors(new).create()
+
+    def vectors(self, extractor: StoredExtractor) -> VectorTable:
+        key = extractor.table, extractor.dim
+        if key not in self._vectors:
+            self._vectors[key] = VectorTable(self.root, *key, self._version(extractor.table))
+        return self._vectors[key]
+
+    def contents(self, extractor: StoredExtractor) -> Contents:
+        table = self.vectors(extractor)
+        dataset, catalogue = table.create(), self["slides"].open()
+        versions = table, dataset.version, catalogue is not None and catalogue.version
+        if extractor.name not in self._contents or self._contents[extractor.name][0] != versions:
+            columns = self["slides"].read(["cohort", "slide", "patient", "revision"]).to_pydict().values()
+            slides = {(cohort, slide): tuple(rest) for cohort, slide, *rest in zip(*columns, strict=True)}
+            contents = Contents(table, dataset, {}, {})
+            for key, entry in table.ledger(dataset).items():
+                patient, revision = slides.get(key, (None, None))
+                valid = entry.patient == patient and (extractor.imported or entry.revision == revision)
+                (contents.current if valid else contents.stale)[key] = entry
+            self._contents[extractor.name] = versions, contents
+        return self._contents[extractor.name][1]
+
+    def follow_patients(self) -> None:
+        """Carry the vectors of slides that were given to another patient over to that patient."""
+        for extractor in self.extractors().values():
+            contents = self.contents(extractor)
+            if not contents.stale:
+                continue
+            slides = {(row["cohort"], row["slide"]): row for row in self["slides"].read().to_pylist()}
+
+            def relabel(rows: pa.Table, slides: Mapping[SlideKey, Any] = slides) -> pa.Table:
+                patient = slides[rows["cohort"][0].as_py(), rows["slide"][0].as_py()]["patient"]
+                return rows.set_column(1, "patient", pa.repeat(patient, len(rows)))
+
+            moved = [
+                entry
+                for key, entry in contents.stale.items()
+                if key in slides and (extractor.imported or entry.revision == slides[key]["revision"])
+            ]
+            contents.table.rewrite(contents.dataset, moved, relabel)
+
+    def snapshot(self) -> Snapshot:
+        """Of all that SQL can read."""
+        opened = ((table.name, table.open()) for table in self.tables() if table.name != "fits")
+        return {name: dataset.version for name, dataset in opened if dataset is not None}
+
+    def keep(self, snapshot: Snapshot) -> None:
+        """Tag a snapshot's versions, so that they outlive compaction."""
+        tag = _tag(snapshot)
+        for table in self.tables():
+            if table.name in snapshot and tag not in (tags := table.create().tags).list():
+                try:
+                    tags.create(tag, snapshot[table.name])
+                except ValueError:
+                    if tag not in tags.list():  # otherwise another run has just made it
+                        raise
+
+    def release(self, unwanted: Iterable[Snapshot] | None = None, *, but: Iterable[Snapshot] = ()) -> None:
+        """Untag these snapshots, or all."""
+        chosen, kept = None if unwanted is None else set(map(_tag, unwanted)), set(map(_tag, but))
+        for table in self.tables():
+            if (dataset := table.open()) is not None:
+                for tag in dataset.tags.list().keys() - kept:
+                    if chosen is None or tag in chosen:
+                        dataset.tags.delete(tag)
+
+
+def _tag(snapshot: Snapshot) -> str:
+    return f"snapshot-{digest(snapshot)[:16]}"
+
+
+def require_same(old: StoredExtractor, new: StoredExtractor) -> None:
+    if old.name != new.name:
+        raise InputError(f"{new.name} and {old.name} would both be {old.table} in SQL. Choose another name.")
+    before, after = (
+        json.loads(json.dumps({"dim": it.dim, "imported": it.imported, **it.record["method"]})) for it in (old, new)
+    )
+    keys = ["imported"] if old.imported != new.imported else before | after
+    changes = [f"{key} is {before.get(key)}, not {after.get(key)}" for key in keys if before.get(key) != after.get(key)]
+    if changes:
+        raise InputError(
+            f"The lake's {old.name} was made in another way ({some(changes, 3)}), and vectors are never mixed. "
+            f"Give the new ones a name of their own ({'--extractor' if new.imported else '--as'} NAME)."
+        )
+
+
+def _extractors(rows: pa.Table) -> list[StoredExtractor]:
+    return [
+        StoredExtractor(row["extractor"], row["dim"], row["imported"], json.loads(row["record"]))
+        for row in rows.to_pylist()
+    ]

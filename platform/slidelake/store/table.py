@@ -1,0 +1,102 @@
+"""One Lance table, safe for many writers."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import lance
+import pyarrow as pa
+import pyarrow.compute as pc
+from lance.commit import CommitConflictError
+from lance.fragment import write_fragments
+
+from slidelake import remote
+from slidelake.errors import InputError
+
+FORMAT_VERSION = 1
+_FORMAT_KEY = b"slidelake_format"
+
+
+class Table:
+    def __init__(self, root: str, name: str, schema: pa.Schema, version: int | None = None) -> None:
+        """With a `version`, the table is read as it was then; 0 is before it existed."""
+        self.name, self.uri = name, f"{remote.resolve(root)}/{name}.lance"
+        self.schema = schema.with_metadata({_FORMAT_KEY: str(FORMAT_VERSION)})
+        self._version = version
+        self._dataset: lance.LanceDataset | None = None
+
+    def open(self) -> lance.LanceDataset | None:
+        if self._version == 0:
+            return None
+        if self._dataset is not None:
+            # Checking a version out shares the caches, and leaves earlier readers on theirs.
+            if not self._version and (latest := self._dataset.latest_version) != self._dataset.version:
+                self._dataset = self._dataset.checkout_version(latest)
+            return self._dataset
+        try:
+            dataset = lance.dataset(self.uri, version=self._version)
+        except ValueError as error:
+            if "was not found" in str(error) and not self._version:
+                return None
+            raise OSError(f"{self.uri} cannot be read: {error}") from None
+        stored = (dataset.schema.metadata or {}).get(_FORMAT_KEY)
+        if stored is None:
+            raise InputError(f"{self.uri} was not written by slidelake. Give the lake a folder of its own.")
+        if int(stored) > FORMAT_VERSION:
+            raise InputError(f"{self.uri} has format {int(stored)}, which is too new. Upgrade slidelake.")
+        self._dataset = dataset
+        return dataset
+
+    def create(self) -> lance.LanceDataset:
+        """Open the table, making it first if need be."""
+        if self.open() is None:
+            try:
+                lance.write_dataset(self.schema.empty_table(), self.uri, mode="create")
+            except OSError:
+                if self.open() is None:  # otherwise another writer made it first
+                    raise
+        dataset = self.open()
+        assert dataset is not None
+        return dataset
+
+    def read(self, columns: Sequence[str] | None = None, where: pc.Expression | None = None) -> pa.Table:
+        names = list(columns or self.schema.names)
+        if (dataset := self.open()) is None:
+            return self.schema.empty_table().select(names)
+        return dataset.to_table(columns=names, filter=where)
+
+    def rows(self, values: Iterable[Mapping[str, Any]]) -> pa.Table:
+        return pa.Table.from_pylist(list(values), schema=self.schema)
+
+    def append(self, rows: pa.Table) -> None:
+        if rows.num_rows:
+            lance.write_dataset(rows.cast(self.schema), self.create(), mode="append")
+
+    def change(self, edit: Callable[[pa.Table], pa.Table]) -> None:
+        """Replace all the rows of a small table with `edit` of them. `edit` runs again if another writer won."""
+
+        def plan(dataset: lance.LanceDataset) -> lance.LanceOperation.BaseOperation | None:
+            before = dataset.to_table()
+            after = edit(before).cast(self.schema)
+            if after.equals(before):
+                return None
+            fragments = write_fragments(after, dataset, mode="overwrite") if after.num_rows else []
+            return lance.LanceOperation.Overwrite(self.schema, fragments)
+
+        self.transact(plan)
+
+    def transact(self, plan: Callable[[lance.LanceDataset], lance.LanceOperation.BaseOperation | None]) -> None:
+        """Commit what `plan` makes of the latest version, and plan again if that is no longer the latest."""
+        if self._version is not None:
+            raise InputError("A snapshot cannot be changed. Use the lake itself.")
+        for attempt in itertools.count():
+            dataset = self.create()
+            if (operation := plan(dataset)) is None:
+                return
+            with suppress(CommitConflictError):
+                lance.LanceDataset.commit(dataset, operation, read_version=dataset.version, max_retries=0)
+                return
+            time.sleep(random.uniform(0, min(2.0, 0.01 * 2 ** min(attempt, 10))))

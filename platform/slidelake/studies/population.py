@@ -1,0 +1,163 @@
+"""Who takes part in a study, who does not, and why."""
+
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from slidelake.errors import InputError, some
+from slidelake.sql.bags import PatientKey, patients_table
+from slidelake.sql.session import Session
+from slidelake.sql.text import mentions, quoted
+from slidelake.studies.study import Study
+from slidelake.tasks.base import Task
+
+_USED_COLUMNS = ("target", "time", "event")
+
+
+@dataclass
+class Roll:
+    """The patients of one query."""
+
+    task: Task
+    targets: dict[PatientKey, np.ndarray]
+    given_split: dict[PatientKey, str] = field(default_factory=dict)
+    groups: dict[PatientKey, list[str]] = field(default_factory=dict)
+    left_out: dict[str, list[PatientKey]] = field(default_factory=dict)
+
+    def drop(self, patient: PatientKey, why: str) -> None:
+        if self.targets.pop(patient, None) is not None:
+            self.left_out.setdefault(why, []).append(patient)
+
+    def matrix(self) -> np.ndarray:
+        return np.stack(list(self.targets.values()))
+
+    def require_patients(self) -> None:
+        if not self.targets:
+            why = "; ".join(f"{len(patients):,}: {reason}" for reason, patients in self.left_out.items())
+            raise InputError(f"no patient is left ({why or 'the query gives no rows'}). Check the query and `status`")
+
+
+@dataclass(frozen=True)
+class Population:
+    """A study's training patients, with its external sets."""
+
+    name: str
+    own: Roll
+    external: dict[str, Roll]
+
+    @property
+    def rolls(self) -> dict[str, Roll]:
+        return {"test": self.own, **self.external}
+
+    @property
+    def patients(self) -> list[PatientKey]:
+        """Its own come first. Two external sets may share a patient, who is then listed for each."""
+        return [patient for roll in self.rolls.values() for patient in roll.targets]
+
+    @property
+    def targets(self) -> np.ndarray:
+        return np.concatenate([roll.matrix() for roll in self.rolls.values()])
+
+    def keep(self, patients: Container[PatientKey], why_not: str) -> None:
+        for split, roll in self.rolls.items():
+            for patient in [it for it in roll.targets if it not in patients]:
+                roll.drop(patient, why_not)
+            with about(self.name if split == "test" else split):
+                roll.require_patients()
+
+    def numbers(self, split: str) -> np.ndarray:
+        return np.flatnonzero(np.repeat(list(self.rolls), [len(it.targets) for it in self.rolls.values()]) == split)
+
+
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"The patients of {name}: {str(error).rstrip('.')}.") from None
+
+
+def call_population(session: Session, study: Study, name: str) -> Population:
+    with about(name):
+        own = _call(session, study.populations[name], study.task, study)
+    external = {}
+    for split, sql in study.external.items():
+        # With the training data's classes or times, unless a horizon has turned one task into another.
+        with about(split):
+            external[split] = _call(session, sql, own.task if type(own.task) is type(study.task) else study.task, None)
+    return Population(name, own, external)
+
+
+def _call(session: Session, sql: str, task: Task, design: Study | None) -> Roll:
+    split_column = design.split.lower() if design and isinstance(design.split, str) else None
+    group_column = design.group_by.lower() if design and design.group_by else None
+    rows = _rows(session, sql, [*_USED_COLUMNS, split_column, group_column])
+    if split_column and split_column not in rows.column_names:
+        raise InputError(f"it gives no column {split_column}, which `split` names. Select it")
+    patients = list(zip(rows["cohort"].to_pylist(), rows["patient"].to_pylist(), strict=True))
+    if twice := [patient for (_, patient), count in Counter(patients).items() if count > 1]:
+        raise InputError(f"it gives {some(twice)} several rows that disagree. Give each patient one")
+    labelled = task.read(rows)
+    roll = Roll(labelled.task, dict(zip(patients, labelled.targets, strict=True)))
+    # NULL alone would not do: CASE and coalesce turn it into a value.
+    for cohort, patient, column in session.sql('SELECT cohort, patient, "column" FROM disputes').fetchall():
+        if mentions(sql, column):
+            roll.drop((cohort, patient), f"{column} is disputed")
+    for patient, why in zip(patients, labelled.left_out, strict=True):
+        if why:
+            roll.drop(patient, why)
+    if split_column:
+        given = zip(patients, rows[split_column].to_pylist(), strict=True)
+        roll.given_split = {patient: str(value).strip() for patient, value in given if value is not None}
+        _require(roll, roll.given_split, split_column)
+    if group_column:
+        roll.groups = _groups(session, rows, group_column)
+        _require(roll, roll.groups, group_column)
+    roll.require_patients()
+    return roll
+
+
+def _rows(session: Session, sql: str, wanted: list[str | None]) -> pa.Table:
+    result = session.sql(sql)
+    columns = [name.lower() for name in result.columns]
+    if not {"cohort", "patient"} <= set(columns):
+        raise InputError(f"it gives {some(result.columns, 10)}, but cohort and patient are needed. Select them")
+    used = [f"{quoted(name)} AS {quoted(name)}" for name in dict.fromkeys(wanted) if name and name in columns]
+    distinct = result.select(", ".join(["cohort::TEXT AS cohort", "patient::TEXT AS patient", *used])).distinct()
+    return session.table(distinct.filter("patient IS NOT NULL").order("cohort, patient"))
+
+
+def _require(roll: Roll, values: Mapping[PatientKey, object], column: str) -> None:
+    for patient in sorted(roll.targets.keys() - values.keys()):
+        roll.drop(patient, f"no {column}")
+
+
+def _groups(session: Session, rows: pa.Table, column: str) -> dict[PatientKey, list[str]]:
+    session.add("study_patients", rows)
+    for relation in ("study_patients", "labels", "slides"):
+        if column in (name.lower() for name in session.sql(f"FROM {relation}").columns):
+            values = f"list({quoted(column)}::TEXT)"
+            found = session.sql(
+                f"SELECT cohort, patient, {values} FROM {relation} WHERE {quoted(column)} IS NOT NULL GROUP BY ALL"
+            )
+            listed = {(cohort, patient): values for cohort, patient, values in found.fetchall()}
+            if listed.keys() & set(zip(rows["cohort"].to_pylist(), rows["patient"].to_pylist(), strict=True)):
+                return listed
+    raise InputError(f"neither the query, labels nor slides gives them a {column}. Check group_by")
+
+
+def chosen_slides(session: Session, study: Study, patients: list[PatientKey]) -> pa.Table:
+    """All the slides of these patients, and whether each is `chosen`."""
+    session.add("wanted_patients", patients_table(patients))
+    try:
+        return session.table(
+            session.sql(f"""SELECT cohort, patient, slide,
+                excluded IS NULL AND coalesce(({study.slides}\n), false) AS chosen
+            FROM slides SEMI JOIN wanted_patients USING (cohort, patient)""")
+        )
+    except InputError as error:
+        raise InputError(f"slides in {study.name}: {error}") from None

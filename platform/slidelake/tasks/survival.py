@@ -1,0 +1,173 @@
+"""Time to an event, with censoring."""
+
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pydantic import Field, PositiveFloat, model_validator
+from torch import Tensor
+
+from slidelake.errors import InputError, some
+from slidelake.evaluation import censored
+from slidelake.tasks.base import Array, Calibration, Columns, Labelled, Task, column, logit, numbers, quantile_groups
+from slidelake.tasks.classification import Classification
+
+_FEWEST_EVENTS = 5
+_EVENT_WORDS = ("dead", "deceased", "1:", "yes", "progress", "recur", "relaps")
+
+
+class Survival(Task):
+    losses: ClassVar = ("hazard", "cox")
+    linear_loss: ClassVar = "cox"
+
+    kind: Literal["survival"] = "survival"
+    loss: Literal["hazard", "cox", "cross_entropy", "mse"] = "hazard"
+    intervals: int = Field(4, ge=1, le=100)
+    """For `hazard`: each holds as many of the training fold's events."""
+    times: tuple[PositiveFloat, ...] = ()
+    """When the time-dependent AUC and the Brier score are taken; by default, the quartiles of the event times."""
+    horizon: PositiveFloat | None = None
+    """Predict only whether the event comes by this time, as two classes."""
+
+    @model_validator(mode="after")
+    def _loss_suits(self) -> Self:
+        fitting = Classification.losses if self.horizon else self.losses
+        if "loss" in self.model_fields_set and self.loss not in fitting:
+            raise ValueError(f"{'with' if self.horizon else 'without'} a horizon, the loss is {' or '.join(fitting)}")
+        return self
+
+    @property
+    def width(self) -> int:
+        return self.intervals if self.loss == "hazard" else 1
+
+    @property
+    def main_metric(self) -> str:
+        return "c_index"
+
+    def read(self, rows: pa.Table) -> Labelled:
+        time, event = numbers(rows, "time"), _events(column(rows, "event"))
+        why = np.select(
+            [~np.isfinite(time), time <= 0, np.isnan(event)], ["no time", "time is not positive", "no event status"], ""
+        )
+        if self.horizon:
+            happened = (event == 1) & (time <= self.horizon)
+            why = np.where((why == "") & ~happened & (time < self.horizon), "censored before the horizon", why)
+            loss = self.loss if self.loss in Classification.losses else Classification.linear_loss
+            task: Task = Classification.model_validate({"classes": ["no_event", "event"], "loss": loss})
+            return Labelled(task, 1.0 * happened[:, None], [str(it) or None for it in why])
+        event_times = time[(why == "") & (event == 1)]
+        quartiles = np.quantile(event_times, [0.25, 0.5, 0.75]) if len(event_times) else []
+        task = self.model_copy(
+            update={"times": tuple(sorted(set(self.times) or {float(f"{it:.3g}") for it in quartiles}))}
+        )
+        return Labelled(task, np.column_stack([time, event]), [str(it) or None for it in why])
+
+    def describe(self, targets: Array) -> str:
+        events = int(targets[:, 1].sum())
+        return f"{events:,} events and {len(targets) - events:,} censored, median time {np.median(targets[:, 0]):.4g}"
+
+    def strata(self, targets: Array) -> Array:
+        time, event = targets[:, 0], targets[:, 1] == 1
+        if event.sum() < _FEWEST_EVENTS:
+            raise InputError(f"it has {event.sum()} events, and survival needs {_FEWEST_EVENTS}. Is `event` inverted?")
+        strata = np.zeros(len(time), int)
+        for offset, side in ((0, ~event), (4, event)):
+            strata[side] = offset + quantile_groups(time[side], int(np.clip(side.sum() // 10, 1, 4)))
+        return strata
+
+    def calibrate(self, training: Array) -> Calibration:
+        time, event = training[:, 0], training[:, 1] == 1
+        ends = np.quantile(time[event] if event.any() else time, np.arange(1, self.intervals + 1) / self.intervals)
+        return {"ends": ends.tolist()}
+
+    def encode(self, targets: Array, calibration: Calibration) -> Array:
+        time, event = targets[:, :1], targets[:, 1:] == 1
+        if self.loss == "cox":  # ranks, which float32 holds exactly
+            return np.column_stack([np.unique(time, return_inverse=True)[1].ravel(), event])
+        ends = np.array(calibration["ends"])
+        starts = np.concatenate([[0], ends[:-1]])
+        ended = event & (starts < time) & (time <= ends)
+        # Someone censored within an interval has survived that share of it.
+        lived = np.where(ends > starts, np.clip((time - starts) / np.maximum(ends - starts, 1e-300), 0, 1), time > ends)
+        return np.column_stack([ended, lived * ~ended])
+
+    def batch_loss(self, outputs: Tensor, encoded: Tensor, weights: Tensor) -> Tensor:
+        if self.loss == "hazard":
+            ended, lived = encoded.chunk(2, dim=-1)
+            zero = outputs.new_zeros(())
+            return ((ended * (-outputs).logaddexp(zero) + lived * outputs.logaddexp(zero)).sum(-1) * weights).sum(-1)
+        # Breslow's partial likelihood, within the batch.
+        risk, (rank, event) = outputs.squeeze(-1), encoded.unbind(-1)
+        latest_first, order = (-rank).sort(dim=-1)
+        at_risk = risk.masked_fill(weights == 0, -1e4).gather(-1, order).logcumsumexp(-1)
+
+        last_tied = torch.searchsorted(latest_first.contiguous(), (-rank).contiguous(), right=True) - 1
+        return ((at_risk.gather(-1, last_tied) - risk) * event * weights).sum(-1)
+
+    def constant(self, encoded: Array) -> Array:
+        if self.loss == "cox":
+            return np.zeros(1)
+        ended, lived = np.split(encoded.sum(axis=0), 2)
+        return logit(ended / np.maximum(ended + lived, 1))
+
+    def finish(
+        self, calibration: Calibration, targets: Array, outputs: Array, *, train: Array, validation: Array
+    ) -> Calibration:
+        if self.loss == "cox":  # Breslow's baseline, at the intervals' ends and the reported times
+            time, event, risk = targets[train, 0], targets[train, 1], outputs[train, 0]
+            times, level = np.unique(time, return_inverse=True)
+            at_risk = np.bincount(level, np.exp(risk - risk.max()))[::-1].cumsum()[::-1]
+            hazard = np.cumsum(np.bincount(level, event) / np.maximum(at_risk, 1e-300))
+            baseline = censored.step(times, hazard, np.array([*calibration["ends"], *self.times]), start=0.0)
+            calibration = calibration | {"baseline": baseline.tolist(), "peak": float(risk.max())}
+        risks = self._incidence(outputs[train], calibration)[:, : self.intervals].mean(axis=1)
+        return calibration | {"median_risk": float(np.median(risks))}
+
+    def _incidence(self, outputs: Array, calibration: Calibration) -> Array:
+        """The chance of an event by each interval's end, and then by each of `times`."""
+        if self.loss == "cox":
+            hazard = np.exp(np.minimum(outputs - calibration["peak"], 50)) * calibration["baseline"]
+        else:
+            ends = np.array(calibration["ends"])
+            lengths = np.maximum(np.diff(ends, prepend=0), 1e-12)
+            spent = np.clip((np.array([*ends, *self.times])[:, None] - ends) / lengths + 1, 0, 1)
+            hazard = np.logaddexp(0, outputs) @ spent.T
+        return -np.expm1(-hazard)
+
+    def decode(self, outputs: Array, calibration: Calibration) -> Columns:
+        """Risk is the mean chance of an event over the intervals, so that folds and losses share a scale."""
+        own, reported = np.split(self._incidence(outputs, calibration), [self.intervals], axis=1)
+        cut = np.full(len(outputs), calibration["median_risk"])
+        return {"prediction": own.mean(axis=1), "probabilities": reported, "cut_risk": cut}
+
+    def metrics(self, weights: Array, targets: Array, columns: Columns) -> dict[str, Array]:
+        time, event, risk = targets[:, 0], targets[:, 1] == 1, columns["prediction"]
+        harrell, uno = censored.concordance(weights, time, event, risk, until=max(self.times))
+        p_value, hazard_ratio = censored.log_rank(weights, time, event, risk > columns["cut_risk"])
+        found = {"c_index": harrell, "c_index_uno": uno, "hazard_ratio": hazard_ratio, "log_rank_p": p_value}
+        for at, incidence in zip(self.times, columns["probabilities"].T, strict=True):
+            found[f"auc_at_{at:g}"], found[f"brier_at_{at:g}"] = censored.auc_brier(
+                weights, time, event, incidence, at=at
+            )
+        return found
+
+    def rows(self, targets: Array | None, columns: Columns) -> dict[str, Any]:
+        known = {} if targets is None else {"time": targets[:, 0], "event": targets[:, 1] == 1}
+        return known | {
+            "prediction": columns["prediction"],
+            "predicted_class": np.where(columns["prediction"] > columns["cut_risk"], "high risk", "low risk"),
+            "probabilities": columns["probabilities"].tolist(),
+        }
+
+
+def _events(values: pa.ChunkedArray) -> Array:
+    listed = [None if it != it else it for it in values.to_pylist()]
+    found = sorted({it for it in listed if it is not None})
+    if any(it not in (0, 1) for it in found):
+        words = [it for it in found if isinstance(it, str) and it.lower().startswith(_EVENT_WORDS)]
+        raise InputError(
+            f"its event holds {some(map(repr, found))}, and must be 0/1 or true/false, 1 being the event. "
+            f"If {(words or found)[-1]!r} means that, write `(YOUR_COLUMN = {(words or found)[-1]!r}) AS event`"
+        )
+    return np.array([np.nan if it is None else float(it) for it in listed])

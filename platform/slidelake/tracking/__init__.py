@@ -1,0 +1,1 @@
+"""Studies and their models in MLflow."""

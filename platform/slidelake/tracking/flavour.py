@@ -1,0 +1,24 @@
+"""What MLflow calls to load an exported model as a `pyfunc`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slidelake.cluster.session import Resources
+from slidelake.prediction.model import Model
+from slidelake.prediction.predict import Options, predict_files
+
+
+class Predictor:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def predict(self, paths: Any, params: dict[str, Any] | None = None) -> Any:
+        """From a list, or one column, of paths to a data frame with a row per patient."""
+        listed = np.ravel(paths).tolist()
+        return predict_files(self.model, listed, Options(out=None), Resources(ray=False), **(params or {})).to_pandas()
+
+
+def _load_pyfunc(path: str) -> Predictor:
+    return Predictor(Model.load(Path(path)))

@@ -1,0 +1,136 @@
+"""Everything that decides how a fit is trained. Users write it flat; here it is sorted into groups."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field
+
+from slidelake.bags.settings import Bagging
+from slidelake.errors import InputError, unknown
+from slidelake.models.merging import Merging
+from slidelake.models.network import MODELS, Network
+from slidelake.settings import Settings
+from slidelake.tasks.base import Task
+
+_COX_BATCH = 32
+
+
+class Optimiser(Settings):
+    """AdamW. The defaults are CAMIL regression's."""
+
+    epochs: int = Field(25, ge=1, le=10_000)
+    batch_size: int = Field(1, ge=1, le=4096)
+    learning_rate: float = Field(1e-4, gt=0, le=1)
+    weight_decay: float = Field(0.01, ge=0, le=1000)
+    schedule: Literal["one_cycle", "halving", "cosine"] = "one_cycle"
+    clip: float | None = Field(None, gt=0)
+
+
+class Upsampling(Settings):
+    """Algorithm 1 of the HRD paper."""
+
+    bins: int = Field(7, ge=2, le=100)
+    alpha: float = Field(0.65, gt=0, le=10)
+    beta: float = Field(0.25, gt=0, le=10)
+
+
+class Pretraining(Settings):
+    """PathoHR's Intra: self-supervision on the training patients, before their targets are used."""
+
+    objective: Literal["infonce", "masked"] = "infonce"
+    pretraining_epochs: int = Field(100, ge=1, le=10_000)
+    pretraining_batch_size: int = Field(64, ge=2, le=4096)
+    pretraining_bag_size: int = Field(2048, ge=2, le=100_000)
+    probe: bool = False
+    """Then fit only a linear head, rather than fine-tune."""
+
+
+class _Choices(Settings):
+    model_config = Settings.model_config | {"coerce_numbers_to_str": True}
+
+    extractor: str
+    model: str = "attmil"
+    loss: str
+    standardise: bool = True
+    upsampling: bool = False
+    merge: bool = False
+    pretrain: bool = False
+
+
+class Configuration(Settings):
+    extractor: str
+    model: str
+    loss: str
+    standardise: bool
+    options: dict[str, Any]
+    bagging: Bagging
+    optimiser: Optimiser | None
+    """None where only a linear head is fitted."""
+    upsampling: Upsampling | None
+    merging: Merging | None
+    pretraining: Pretraining | None
+
+    @property
+    def needs_positions(self) -> bool:
+        return MODELS[self.model].needs_positions or bool(self.merging and self.merging.positions)
+
+    def flat(self) -> dict[str, Any]:
+        """The settings that have an effect, under the names that a study gives them."""
+        flat = self.model_dump(include={"extractor", "model", "loss", "standardise"}) | self.options
+        if self.model == "linear":
+            return flat
+        flat |= self.bagging.model_dump(include=self.bagging.relevant())
+        for switch, group in {
+            "upsampling": self.upsampling,
+            "merge": self.merging,
+            "pretrain": self.pretraining,
+        }.items():
+            flat |= {switch: group is not None} | (group.model_dump() if group else {})
+        return flat | (self.optimiser.model_dump() if self.optimiser else {})
+
+    def adapt(self, task: Task) -> Task:
+        return task.model_copy(update={"loss": self.loss})
+
+    def network(self, dim: int, task: Task) -> Network:
+        return Network(self.model, self.options, self.merging, dim=dim, outputs=self.adapt(task).width)
+
+
+def known_settings() -> set[str]:
+    groups = [_Choices, Bagging, Optimiser, Upsampling, Merging, Pretraining, *(it.Options for it in MODELS.values())]
+    return {name for group in groups for name in group.model_fields}
+
+
+def configure(given: Mapping[str, Any], task: Task, source: object) -> Configuration:
+    """Settings that the model does not have are ignored, so that one grid can span models."""
+    for name in given.keys() - known_settings():
+        raise InputError(f"{source}: {unknown('setting', name, known_settings())}")
+    if (model := str(given.get("model", "attmil"))) not in MODELS:
+        raise InputError(f"{source}: {unknown('model', model, MODELS)}")
+    values = {"loss": task.loss, **MODELS[model].defaults, **given}
+
+    def group(kind: Any, *, wanted: bool = True) -> Any:
+        parsed = kind.parse({name: values[name] for name in kind.model_fields if name in values}, source=source)
+        return parsed if wanted else None
+
+    choices, deep = group(_Choices), model != "linear"
+    if choices.loss not in task.losses:
+        raise InputError(f"{source}: this task's loss is {' or '.join(task.losses)}, not {choices.loss}.")
+    pretraining = group(Pretraining, wanted=deep and choices.pretrain)
+    descends = deep and not (pretraining and pretraining.probe)
+    if descends and choices.loss == "cox" and values.setdefault("batch_size", _COX_BATCH) == 1:
+        raise InputError(f"{source}: the Cox loss compares patients, so batch_size cannot be 1. Leave it out.")
+    if descends and choices.upsampling and task.losses[0] == "hazard":
+        raise InputError(f"{source}: upsampling needs a target, and censored times are none. Leave it out.")
+    bagging = group(Bagging) if deep else Bagging()
+    return Configuration(
+        extractor=choices.extractor,
+        model=model,
+        loss=choices.loss if descends else task.linear_loss,
+        standardise=choices.standardise or not deep,
+        options=group(MODELS[model].Options).model_dump(),
+        bagging=Bagging(**bagging.model_dump(include=bagging.relevant())),
+        optimiser=group(Optimiser, wanted=descends),
+        upsampling=group(Upsampling, wanted=descends and choices.upsampling),
+        merging=group(Merging, wanted=deep and choices.merge),
+        pretraining=pretraining,
+    )

@@ -1,0 +1,161 @@
+"""The training loop. It runs a stack of fits at once, and each gets the result that it would get alone."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from slidelake.bags.bag import Bag
+from slidelake.bags.noise import spawn
+from slidelake.bags.pool import Pool
+from slidelake.bags.settings import Bagging
+from slidelake.training.configuration import Optimiser
+from slidelake.training.stack import Stack
+
+
+@dataclass(frozen=True)
+class Course:
+    """What one fit trains on."""
+
+    patients: np.ndarray
+    """Their numbers in the pool; upsampled ones repeat."""
+    seed: int
+    key: int
+    """The int32 that its sampling and dropout derive from."""
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The processes that share each batch of a data-parallel fit."""
+
+    rank: int = 0
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Phase:
+    optimiser: Optimiser
+    bagging: Bagging
+    loss: Callable[[Bag, Tensor, Tensor], Tensor]
+    """From bags, their targets and their weights, each (fits, batch, ...), to each fit's loss."""
+    targets: Tensor
+    """(fits, the pool's patients, columns)"""
+    judge: Callable[[], Tensor]
+    """Scores each fit after an epoch. The checkpoint that scores lowest is kept."""
+
+
+def descend(
+    stack: Stack, pool: Pool, courses: Sequence[Course], phase: Phase, peers: Peers, advance: Callable[[], None]
+) -> np.ndarray:
+    """Train, leave each fit at its best checkpoint, and return (epochs, 2, fits): training losses and scores."""
+    settings, device = phase.optimiser, pool.device
+    steps = [math.ceil(len(course.patients) / settings.batch_size) for course in courses]
+    optimiser, fits = _AdamW(stack, settings, steps), torch.arange(len(stack), device=device)[:, None]
+    best, lowest = stack.weights.clone(), torch.full((len(stack),), torch.inf, device=device)
+    lengths, history = pool.sampler(phase.bagging).lengths, []
+    for epoch in range(settings.epochs):
+        patients, weights, keys = _plan_epoch(courses, lengths, epoch, settings.batch_size, peers)
+        targets, shares = (
+            phase.targets[fits, torch.from_numpy(patients).to(device)],
+            torch.from_numpy(weights).to(device),
+        )
+        total = torch.zeros(len(stack), device=device)
+        with stack.training():
+            bags = pool.bags(patients, keys, phase.bagging)
+            for step, (bag, target, share) in enumerate(zip(bags, targets, shares, strict=True)):
+                losses = phase.loss(bag, target, share)
+                stack.gradients(losses.sum(), out=optimiser.gradients)
+                total += losses.detach()
+                if peers.count > 1:
+                    torch.distributed.all_reduce(optimiser.gradients)
+                optimiser.step(epoch, step)
+        if peers.count > 1:
+            torch.distributed.all_reduce(total)
+        score = phase.judge()
+        better = score < lowest
+        best, lowest = torch.where(better[:, None], stack.weights, best), torch.where(better, score, lowest)
+        history.append(torch.stack([total / torch.tensor(steps, device=device), score]))
+        advance()
+    stack.weights.copy_(best)
+    return torch.stack(history).cpu().numpy()
+
+
+def _plan_epoch(
+    courses: Sequence[Course], lengths: np.ndarray, epoch: int, batch_size: int, peers: Peers
+) -> tuple[np.ndarray, np.ndarray, Tensor]:
+    """Patients, their weights in the loss, and their keys, each (steps, fits, batch)."""
+    slots = math.ceil(max(len(course.patients) for course in courses) / batch_size) * batch_size
+    patients, real = np.full((len(courses), slots), lengths.argmin()), np.zeros((len(courses), slots), np.float32)
+    for row, course in enumerate(courses):
+        by_size = course.patients[np.argsort(lengths[course.patients], kind="stable")]
+        patients[row, : len(by_size)], real[row, : len(by_size)] = (
+            by_size[_shuffled(len(by_size), course.seed, epoch)],
+            1,
+        )
+    roots = torch.tensor([course.key for course in courses], dtype=torch.int32)
+    keys = spawn(spawn(roots, 5, epoch + 1)[:, epoch], 6, slots).numpy()
+    patients, real, keys = (it.reshape(len(courses), -1, batch_size).swapaxes(0, 1) for it in (patients, real, keys))
+    weights = real / np.maximum(real.sum(axis=-1, keepdims=True), 1)
+    patients, weights, keys = (
+        np.ascontiguousarray(it[..., peers.rank :: peers.count]) for it in (patients, weights, keys)
+    )
+    return patients, weights, torch.from_numpy(keys)
+
+
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    """A uniform permutation that barely changes with `count` (the inside-out Fisher–Yates shuffle).
+
+    So the folds of one seed meet bags of like size at each step, and a stack of them needs little padding.
+    """
+    places = (np.random.default_rng([seed, epoch]).random(count) * np.arange(1, count + 1)).astype(int)
+    order = list(range(count))
+    for item, place in enumerate(places.tolist()):
+        order[item], order[place] = order[place], item
+    return np.array(order)
+
+
+class _AdamW:
+    """Fits with as many steps to an epoch share a schedule, and so one fused update."""
+
+    def __init__(self, stack: Stack, settings: Optimiser, steps: Sequence[int]) -> None:
+        self._settings, self.gradients = settings, torch.zeros_like(stack.weights)
+        state = [stack.weights, self.gradients, torch.zeros_like(stack.weights), torch.zeros_like(stack.weights)]
+        self._groups = {
+            count: [[part[fit] for fit, own in enumerate(steps) if own == count] for part in state]
+            + [[], [torch.zeros((), device=stack.weights.device) for own in steps if own == count]]
+            for count in set(steps)
+        }
+
+    def step(self, epoch: int, step: int) -> None:
+        settings = self._settings
+        if settings.clip:
+            self.gradients *= (settings.clip / (self.gradients.norm(dim=1, keepdim=True) + 1e-6)).clamp(max=1)
+        beta2, eps = (0.99, 1e-5) if settings.schedule == "one_cycle" else (0.999, 1e-8)
+        for count, state in self._groups.items():
+            if step < count:
+                share, beta1 = schedule(settings, epoch + step / count, 1 / count)
+                rates = {"lr": share * settings.learning_rate, "beta1": beta1, "beta2": beta2, "eps": eps}
+                adamw(*state, **rates, weight_decay=settings.weight_decay, fused=True, amsgrad=False, maximize=False)  # type: ignore[arg-type]
+
+
+def schedule(settings: Optimiser, epochs: float, step: float) -> tuple[float, float]:
+    """The share of the peak learning rate, and Adam's first momentum, after so many epochs."""
+
+    def ease(start: float, end: float, progress: float) -> float:
+        return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+    done = epochs / settings.epochs
+    if settings.schedule == "halving":
+        return 0.5 ** int(5 * done + 1e-9), 0.9
+    if settings.schedule == "cosine":
+        warm = min(5, settings.epochs / 5)
+        if epochs < warm:
+            return min(1, (epochs + step) / warm), 0.9
+        return ease(1, 1e-4, (epochs - warm) / (settings.epochs - warm)), 0.9
+    if done < 0.25:
+        return ease(1 / 25, 1, done / 0.25), ease(0.95, 0.85, done / 0.25)
+    return ease(1, 1e-5, (done - 0.25) / 0.75), ease(0.85, 0.95, (done - 0.25) / 0.75)

@@ -1,0 +1,55 @@
+"""Intra (Jaume et al., 2024): two views of one patient's bag should give the same embedding."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from slidelake.bags.bag import Bag
+from slidelake.bags.noise import spawn, uniform
+from slidelake.bags.pool import Pool
+from slidelake.bags.settings import Bagging
+from slidelake.training.configuration import Optimiser, Pretraining
+from slidelake.training.loop import Phase
+from slidelake.training.stack import Stack
+
+_TEMPERATURE = 0.01
+
+
+def pretraining_phase(stack: Stack, pool: Pool, patients: np.ndarray, real: Tensor, settings: Pretraining) -> Phase:
+    """`patients` are each fit's own training patients, padded; `real` marks them."""
+    bagging = Bagging(bag_size=settings.pretraining_bag_size, sampling="random")
+
+    def loss(bag: Bag, _: Tensor, weights: Tensor) -> Tensor:
+        first = stack(_half(bag, 0))[1]
+        if settings.objective == "masked":
+            return ((first - stack(bag)[1]).square().mean(-1) * weights).sum(-1)
+        logits = F.normalize(first, dim=-1) @ F.normalize(stack(_half(bag, 1))[1], dim=-1).mT / _TEMPERATURE
+        matches = (torch.where(weights[:, None] > 0, side, -1e9).log_softmax(-1) for side in (logits, logits.mT))
+        return -sum((match.diagonal(dim1=1, dim2=2) * weights).sum(-1) for match in matches) / 2  # type: ignore[return-value]
+
+    def judge() -> Tensor:
+        return -effective_rank(stack.evaluate(pool, patients, bagging)[1] * real[..., None])
+
+    optimiser = Optimiser(
+        epochs=settings.pretraining_epochs, batch_size=settings.pretraining_batch_size, schedule="cosine", clip=1.0
+    )
+    return Phase(optimiser, bagging, loss, torch.zeros(len(stack), len(pool.lengths), 0, device=pool.device), judge)
+
+
+def _half(bag: Bag, view: int) -> Bag:
+    """A random half of each bag's patches, in their order."""
+    keys = spawn(bag.keys, 7, 2)[..., view]
+    count, width = (bag.mask.sum(-1, keepdim=True) + 1) // 2, (bag.mask.shape[-1] + 1) // 2
+    ranks = torch.where(bag.mask, uniform(keys, 8, bag.mask.shape[-1]), 2).argsort(stable=True).argsort()
+    chosen = (ranks >= count).int().argsort(stable=True)[..., :width, None]
+    features, positions = (
+        it.gather(2, chosen.expand(-1, -1, -1, it.shape[-1])) for it in (bag.features, bag.positions)
+    )
+    return Bag(features, torch.arange(width, device=keys.device) < count, positions, keys)
+
+
+def effective_rank(embeddings: Tensor) -> Tensor:
+    """The exponential of the entropy of the singular values: it falls as embeddings collapse."""
+    values = torch.linalg.svdvals(embeddings.nan_to_num())
+    return torch.special.entr(values / values.sum(-1, keepdim=True)).sum(-1).exp()

@@ -1,0 +1,101 @@
+"""Dividing patients. Those who share a group, and always those who share a name, stay on one side."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from slidelake.errors import InputError, some
+
+_PARTS = {"train": "train", "training": "train", "val": "validation", "valid": "validation"}
+_PARTS |= {"validation": "validation", "test": "test", "testing": "test"}
+
+
+@dataclass(frozen=True)
+class Split:
+    seed: int
+    fold: int | None
+    """None for a fit on the whole cohort."""
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+    groups: np.ndarray
+    extra: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """Training patients drawn again by upsampling."""
+
+    @property
+    def known(self) -> np.ndarray:
+        """The training fold: all whose targets the fit may use."""
+        return np.concatenate([self.train, self.validation])
+
+
+def link(*memberships: Sequence[tuple[int, object]], count: int) -> np.ndarray:
+    """A group for each of `count` patients, joining any two who share a value within one list of (patient, value)."""
+    parents = list(range(count))
+
+    def root(patient: int) -> int:
+        while parents[patient] != patient:
+            parents[patient] = parents[parents[patient]]
+            patient = parents[patient]
+        return patient
+
+    for membership in memberships:
+        first: dict[object, int] = {}
+        for patient, value in membership:
+            parents[root(patient)] = root(first.setdefault(value, patient))
+    return np.array([root(patient) for patient in range(count)])
+
+
+@dataclass(frozen=True)
+class Splitter:
+    strata: np.ndarray
+    groups: np.ndarray
+    validation_share: float
+
+    def folds(self, count: int, seed: int) -> list[Split]:
+        parts = self._partition(np.arange(len(self.strata)), count, seed)
+        return [self.around(test, seed, fold) for fold, test in enumerate(parts)]
+
+    def holdout(self, ratios: tuple[int, int, int], seed: int) -> list[Split]:
+        parts = self._partition(np.arange(len(self.strata)), sum(ratios), seed)
+        cuts = np.cumsum([0, *ratios])
+        train, validation, test = (np.sort(np.concatenate(parts[a:b])) for a, b in itertools.pairwise(cuts))
+        return [Split(seed, 0, train, validation, test, self.groups)]
+
+    def given(self, values: Sequence[str], seed: int) -> list[Split]:
+        """From train, validation and test, or from the names of folds."""
+        named = np.array([_PARTS.get(value.lower(), value) for value in values])
+        if len({*zip(self.groups, named, strict=True)}) > len(set(self.groups)):
+            raise InputError("its split puts one patient, or one group, on two sides. Correct the split")
+        kinds = sorted(set(named.tolist()), key=lambda name: (len(name), name))
+        if not set(kinds) & set(_PARTS) and len(kinds) > 1:
+            return [self.around(np.flatnonzero(named == kind), seed, fold) for fold, kind in enumerate(kinds)]
+        if set(kinds) - {"validation"} != {"train", "test"}:
+            raise InputError(f"its split holds {some(kinds)}. Give train, test and perhaps validation, or fold numbers")
+        train, validation, test = (np.flatnonzero(named == it) for it in ("train", "validation", "test"))
+        return [Split(seed, 0, train, validation, test, self.groups) if len(validation) else self.around(test, seed, 0)]
+
+    def around(self, test: np.ndarray, seed: int, fold: int | None) -> Split:
+        """Everyone else trains, but for an inner validation split."""
+        rest = np.setdiff1d(np.arange(len(self.strata)), test)
+        count = min(round(1 / self.validation_share), max(2, len(set(self.groups[rest]))))
+        validation = min(self._partition(rest, count, seed), key=lambda it: abs(len(it) - len(rest) / count))
+        return Split(seed, fold, np.setdiff1d(rest, validation), validation, test, self.groups)
+
+    def _partition(self, patients: np.ndarray, count: int, seed: int) -> list[np.ndarray]:
+        from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # a second to import
+
+        strata, groups = self.strata[patients], self.groups[patients]
+        if (distinct := len(set(groups))) < count:
+            raise InputError(f"{distinct} patients or groups cannot be split {count} ways. Use more, or fewer folds")
+        kind = StratifiedKFold if distinct == len(groups) else StratifiedGroupKFold
+        strata = strata if np.bincount(strata).max() >= count else np.zeros_like(strata)
+        with warnings.catch_warnings(action="ignore"):  # a stratum may be smaller than the number of folds
+            parts = [
+                patients[part] for _, part in kind(count, shuffle=True, random_state=seed).split(strata, strata, groups)
+            ]
+        if not all(map(len, parts)):
+            raise InputError(f"its groups are too uneven for {count} folds. Use fewer folds")
+        return parts

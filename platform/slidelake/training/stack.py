@@ -1,0 +1,103 @@
+"""Several fits' networks, run as one computation."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slidelake.bags.bag import Bag
+from slidelake.bags.noise import spawn
+from slidelake.bags.pool import Pool
+from slidelake.bags.settings import Bagging
+from slidelake.models.network import Network
+
+_EVALUATED_VALUES = {"cpu": 1 << 20, "cuda": 1 << 27}
+
+# Fused attention has no rule for vmap, so it runs fit by fit: no slower, as each call fills the device.
+warnings.filterwarnings("ignore", message="There is a performance drop because we have not yet implemented")
+
+
+class Stack:
+    """Row i of `weights` holds all of fit i's parameters."""
+
+    def __init__(self, networks: Sequence[Network], device: torch.device) -> None:
+        self._template = copy.deepcopy(networks[0]).to(device)
+        self._shapes = {name: parameter.shape for name, parameter in self._template.named_parameters()}
+        rows = [torch.nn.utils.parameters_to_vector(network.parameters()) for network in networks]
+        self.weights = torch.stack(rows).detach().to(device)
+        # Views, so that a step copies nothing in and the optimiser sees one flat row per fit.
+        self.parameters = {name: view.requires_grad_() for name, view in self._views(self.weights).items()}
+        self._buffers = {
+            name: torch.stack([network.get_buffer(name) for network in networks]).to(device)
+            for name, _ in self._template.named_buffers()
+        }
+        paths = (name.rpartition(".") for name in [*self.parameters, *self._buffers])
+        owners = ((self._template.get_submodule(path), leaf) for path, _, leaf in paths)
+        self._slots = [(it._parameters if leaf in it._parameters else it._buffers, leaf) for it, leaf in owners]
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def _views(self, rows: Tensor) -> dict[str, Tensor]:
+        parts = rows.split([shape.numel() for shape in self._shapes.values()], dim=1)
+        return {
+            name: part.view(len(rows), *shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+        }
+
+    def __call__(self, bag: Bag) -> tuple[Tensor, Tensor]:
+        """`Network.forward`, with a leading axis of fits throughout."""
+        tensors = [*self.parameters.values(), *self._buffers.values()]
+        if len(self) > 1:
+            return torch.vmap(self._one)(tensors, bag)
+        outputs, embedding = self._one([it.squeeze(0) for it in tensors], Bag(*(it.squeeze(0) for it in bag)))
+        return outputs[None], embedding[None]
+
+    def _one(self, tensors: list[Tensor], bag: Bag) -> tuple[Tensor, Tensor]:
+        # What `functional_call` does, less its checks, which take as long as a small bag's forward pass.
+        for (owner, leaf), tensor in zip(self._slots, tensors, strict=True):
+            owner[leaf] = tensor  # type: ignore[assignment]
+        return self._template(bag)
+
+    def gradients(self, loss: Tensor, out: Tensor) -> None:
+        found = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
+        torch.cat([gradient.reshape(len(self), -1) for gradient in found], dim=1, out=out)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        self._template.train()
+        yield
+        self._template.eval()
+
+    def state(self, fit: int) -> dict[str, Tensor]:
+        return {name: it[fit].detach().cpu().clone() for name, it in (self.parameters | self._buffers).items()}
+
+    @torch.no_grad()
+    def evaluate(self, pool: Pool, patients: np.ndarray, bagging: Bagging, *, draws: int = 1) -> tuple[Tensor, Tensor]:
+        """Outputs and embeddings for (fits, n) patients, as the mean over seeded bags."""
+        self._template.eval()
+        lengths = pool.sampler(bagging).lengths[patients]
+        order = np.argsort(-lengths, axis=1, kind="stable")  # like sizes together, to pad little
+        ordered, widths = np.take_along_axis(patients, order, 1), np.take_along_axis(lengths, order, 1).max(axis=0)
+        keys, parts, start = spawn(torch.zeros((), dtype=torch.int32), 0, draws), [], 0
+        while start < len(widths):
+            count = _EVALUATED_VALUES[pool.device.type] // (len(self) * widths[start] * max(pool.dim, 256))
+            count = max(1, min(count, len(widths) - start))
+            # As many batches of this size as pad no bag to more than twice its length.
+            steps = max(1, int((widths[start:] * 2 >= widths[start]).sum()) // count)
+            batches = (
+                ordered[:, start : (start := start + steps * count)].reshape(len(self), steps, count).swapaxes(0, 1)
+            )
+            repeated = np.repeat(batches, draws, axis=0)
+            bags = pool.bags(repeated, keys.repeat(steps)[:, None, None].expand(repeated.shape), bagging)
+            results = [torch.cat(self(bag), dim=-1) for bag in bags]
+            parts += torch.stack(results).unflatten(0, (steps, draws)).mean(1).unbind()
+        together = torch.cat(parts, dim=1)
+        restored = together.gather(
+            1, torch.from_numpy(order.argsort(axis=1)).to(pool.device)[..., None].expand_as(together)
+        )
+        width = self._shapes["head.bias"][0]
+        return restored[..., :width], restored[..., width:]

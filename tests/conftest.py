@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import slidelake
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+# Whatever the shell points at, tests use their own lake, Ray and MLflow.
+for name in ("SLIDELAKE_LAKE", "RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Public slides, labels and features, which are not ours to ship."""
+    folder = Path(os.environ.get("SLIDELAKE_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no real data: set SLIDELAKE_TEST_DATA")
+    return folder
+
+
+@pytest.fixture
+def lake(tmp_path):
+    """An empty lake whose work runs in this process."""
+    return slidelake.open(tmp_path / "lake", ray=False)
+
+
+@pytest.fixture(scope="module")
+def shared_ray():
+    """One private Ray for a module's tests. A lake opened with the defaults uses it."""
+    from slidelake.cluster.session import Resources, connect
+
+    with connect(Resources()):
+        yield
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs the command line in this process, in `tmp_path`. Returns its status, output and messages."""
+    from tests.command_line import run_in_process
+
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: run_in_process(arguments, capsys)
