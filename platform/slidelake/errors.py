@@ -38,6 +38,11 @@ def refuse(failures: Mapping[str, str], *, total: int, what: str) -> None:
         raise kind(f"{len(failures):,} of {total:,} {what}:", failures)
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as `1 slide`, or `1,200 patches`."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("ch", "ss")) else "s")
+
+
 def some(names: Iterable[object], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
     texts = [str(name) for name in names]
