@@ -1,6 +1,11 @@
 """Local paths and `s3://` objects behind one interface."""
 
+import functools
+import logging
 import os
+import re
+import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +22,12 @@ T = TypeVar("T")
 
 S3 = "s3://"
 _PATIENCE_S = 300
+_NOTICE_S = 30
+# Arrow and Lance raise one type for every cause.
+_OUTAGE = re.compile(
+    r"NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|REQUEST_TIMEOUT|HTTP status 5\d\d"
+    r"|error sending request|body error|timed out|status code: 5\d\d"
+)
 
 
 def is_remote(uri: str) -> bool:
@@ -29,6 +40,8 @@ def resolve(place: str | os.PathLike[str]) -> str:
     if is_remote(text):
         # Without keys, S3 clients would ask the cloud's metadata address for some.
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+        if os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://"):
+            os.environ.setdefault("AWS_ALLOW_HTTP", "true")  # Lance wants to be told twice
         return text.rstrip("/")
     if "://" in text:
         raise InputError(f"{text} is neither a path nor an s3:// URI. Mount it, or copy it to one of those.")
@@ -39,9 +52,16 @@ def filesystem(uri: str) -> tuple[fs.FileSystem, str]:
     uri = resolve(uri)
     if not is_remote(uri):
         return fs.LocalFileSystem(), uri
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-    endpoint = os.environ.get("AWS_ENDPOINT_URL")
-    return fs.S3FileSystem(region=region, endpoint_override=endpoint), uri.removeprefix(S3)
+    return _s3(frozenset(it for it in os.environ.items() if it[0].startswith("AWS_"))), uri.removeprefix(S3)
+
+
+@functools.lru_cache(1)
+def _s3(environment: frozenset[tuple[str, str]]) -> fs.S3FileSystem:
+    """Kept, with its connections, while the settings stand."""
+    settings = dict(environment)
+    region = settings.get("AWS_REGION") or settings.get("AWS_DEFAULT_REGION") or "us-east-1"
+    endpoint = settings.get("AWS_ENDPOINT_URL")
+    return fs.S3FileSystem(region=region, endpoint_override=endpoint, connect_timeout=10, request_timeout=60)
 
 
 def exists(uri: str) -> bool:
@@ -70,24 +90,52 @@ def write_bytes(uri: str, content: bytes) -> None:
 
 @contextmanager
 def local_copy(uri: str) -> Iterator[Path]:
-    """The file itself or, for an S3 object, a temporary copy."""
+    """The file itself or, for an S3 object or prefix, a temporary copy."""
     if not is_remote(uri):
         yield Path(uri)
         return
     system, path = filesystem(uri)
-    with tempfile.TemporaryDirectory(prefix="slidelake-") as folder:
-        copy = Path(folder, PurePosixPath(path).name)
-        fs.copy_files(path, str(copy), source_filesystem=system, chunk_size=16 << 20)
-        yield copy
+    sources = [path, path[: -len(".mrxs")]] if path.lower().endswith(".mrxs") else [path]  # its data lie beside it
+    with tempfile.TemporaryDirectory(prefix=f"{_copies_prefix()}{os.getpid()}-") as folder:
+        for source in sources:
+            for file in [info.path for info in list_files(S3 + source)] or [source]:
+                if ".." in (name := PurePosixPath(file).relative_to(PurePosixPath(path).parent)).parts:
+                    raise OSError(f"{S3}{file} has `..` in its name")
+                (copy := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                fs.copy_files(file, str(copy), source_filesystem=system, chunk_size=16 << 20)
+        yield Path(folder, PurePosixPath(path).name)
+
+
+def sweep_copies() -> None:
+    """Delete the temporary copies of this machine's processes that were killed."""
+    import psutil
+
+    for folder in Path(tempfile.gettempdir()).glob(f"{_copies_prefix()}*"):
+        owner = folder.name.removeprefix(_copies_prefix()).partition("-")[0]
+        if owner.isdigit() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _copies_prefix() -> str:
+    return f"slidelake-{socket.gethostname()}.pid"
+
+
+def is_outage(error: OSError) -> bool:
+    """Whether the object store is away, rather than saying no."""
+    return bool(_OUTAGE.search(str(error)))
 
 
 def patiently(action: Callable[[], T], uri: str) -> T:
     """Repeat an action on an object store that is away for a while. Doing it twice must be harmless."""
-    deadline = time.monotonic() + (_PATIENCE_S if is_remote(uri) else 0)
+    notice = time.monotonic()
+    deadline = notice + _PATIENCE_S
     while True:
         try:
             return action()
-        except OSError:
-            if time.monotonic() >= deadline:
+        except OSError as error:
+            if not (is_remote(uri) and is_outage(error)) or (now := time.monotonic()) >= deadline:
                 raise
-            time.sleep(2)
+        if now >= notice:
+            notice = now + _NOTICE_S
+            logging.getLogger("slidelake").warning("%s does not answer. Trying for %.0f s more.", uri, deadline - now)
+        time.sleep(2)

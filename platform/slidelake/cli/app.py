@@ -4,18 +4,17 @@ import logging
 import os
 import signal
 import sys
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import slidelake
-from slidelake.cli import filling, modelling, querying, upkeep
+from slidelake.cli import filling, modelling, querying, submit, upkeep
 from slidelake.errors import InputError, SlidelakeError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for commands in (filling, querying, modelling, upkeep):
+for commands in (filling, querying, modelling, submit, upkeep):
     app.add_typer(commands.app)
 
 Option = typer.Option
@@ -38,7 +37,7 @@ def options(
     gpus: Annotated[int | None, Option(min=0, help="Use at most this many GPUs.")] = None,
     autoscale: Annotated[bool, Option("--autoscale", help="Ask the cluster for --gpus, and wait for them.")] = False,
     memory: Annotated[float | None, Option(min=0.001, metavar="GB", help="For bags, on each machine.")] = None,
-    scratch: Annotated[Path | None, Option(help="A local disk for temporary files.")] = None,
+    scratch: Annotated[Path | None, Option(help="A folder on each machine's own disk, for temporary files.")] = None,
     no_ray: Annotated[bool, Option("--no-ray", help="Work in this process, on one device.")] = False,
     version: Annotated[
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -48,11 +47,12 @@ def options(
 
     For research, not diagnosis. Start with `slidelake demo`.
     """
-    if scratch:
-        scratch.mkdir(parents=True, exist_ok=True)
-        os.environ["TMPDIR"] = tempfile.tempdir = str(scratch.absolute())
+    if scratch and context.invoked_subcommand != "submit":  # a job's is on the cluster
+        from slidelake.cluster.session import use_scratch
+
+        use_scratch(scratch)
     resources = {"cpus": cpus, "gpus": gpus, "autoscale": autoscale, "memory_gb": memory, "ray": not no_ray}
-    context.obj = {"uri": lake, "address": address, **resources}
+    context.obj = {"uri": lake, "address": address, "scratch": scratch and scratch.absolute(), **resources}
 
 
 class _Messages(logging.Handler):
@@ -63,6 +63,7 @@ class _Messages(logging.Handler):
 
 
 def _interrupt(*_: Any) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a second one must not cut the last commit short
     raise KeyboardInterrupt
 
 

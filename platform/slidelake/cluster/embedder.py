@@ -7,25 +7,28 @@ import logging
 import logging.handlers
 import queue
 import threading
-from collections.abc import Iterator, Mapping
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import ray
 
 from slidelake import remote
-from slidelake.cluster.workers import Shape, enter_worker
+from slidelake.cluster.session import Resources
+from slidelake.cluster.workers import Shape, enter_worker, settle
 from slidelake.console import log
 from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.job import Job, Outcome
+from slidelake.errors import SlidelakeError
 from slidelake.store.vectors import Staged, VectorTable, slide_rows
 from slidelake.threads import ahead
 
-if TYPE_CHECKING:
-    import torch
+_GATHER_S, _STOP_S = 0.5, 10
 
 
 @dataclass(frozen=True)
@@ -71,29 +74,41 @@ Event = Wants | Advanced | Done | logging.LogRecord | Exception
 
 
 class Embedder:
-    def __init__(self, setup: Setup, shape: Shape) -> None:
-        self._setup, self._shape = setup, shape
+    def __init__(self, setup: Setup, shape: Shape, resources: Resources) -> None:
+        self._setup, self._shape, self._resources = setup, shape, resources
+        self._stopped = False
         self._inbox: queue.Queue[Task | None] = queue.Queue()
         self._outbox: queue.Queue[Event] = queue.Queue()
         self._open: dict[int, tuple[Task, ExitStack]] = {}
         if setup.in_ray:
             log.addHandler(logging.handlers.QueueHandler(self._outbox))
-        threading.Thread(target=self._guarded, args=[self._work], daemon=True).start()
+        self._thread = threading.Thread(target=self._guarded, args=[self._work], daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """In the driver's own process, where there is no actor to kill."""
+        self._stopped = True
+        self.give(None)
+        self._thread.join(_STOP_S)
 
     def give(self, task: Task | None) -> None:
         self._inbox.put(task)
 
     def events(self) -> list[Event]:
-        """What has happened since the last call; waits for something to."""
-        events = [self._outbox.get()]
+        """What has happened since the last call; waits for something to. Mere progress is gathered for a while."""
+        events, deadline = [self._outbox.get()], time.monotonic() + _GATHER_S
+        with suppress(queue.Empty):
+            while isinstance(events[-1], Advanced):
+                events.append(self._outbox.get(timeout=max(0, deadline - time.monotonic())))
         while not self._outbox.empty():
             events.append(self._outbox.get())
         return events
 
-    def load(self, device: torch.device) -> Any:
+    def load(self) -> Callable[..., Iterator[Outcome]]:
         """The function from jobs to outcomes."""
         from slidelake.embedding.engine import Engine
 
+        device = enter_worker(self._shape)
         weights = {digest: ray.get(it) if self._setup.in_ray else it for digest, it in self._setup.weights.items()}
         return Engine(self._setup.extractors.values(), weights, device, threads=self._shape.threads).embed
 
@@ -101,10 +116,12 @@ class Embedder:
         try:
             function(*arguments)
         except Exception as error:
+            error.add_note(f"In a worker:\n{traceback.format_exc()}")  # pickling loses the traceback
             self._outbox.put(error)
 
     def _work(self) -> None:
-        embed = self.load(enter_worker(self._shape))
+        settle(self._resources, [table.uri for table in self._setup.tables.values()])
+        embed = self.load()
         with ThreadPoolExecutor(1, "write") as writer:
             written = writer.submit(int)
             while True:
@@ -119,23 +136,30 @@ class Embedder:
     def _fetched(self) -> Iterator[Job]:
         while True:
             self._outbox.put(Wants())
-            if (task := self._inbox.get()) is None:
+            if self._stopped or (task := self._inbox.get()) is None:
                 return
-            resources = ExitStack()
             try:
-                path = resources.enter_context(remote.local_copy(task.job.uri))
+                yield remote.patiently(functools.partial(self._fetch, task), task.job.uri)
             except OSError as error:
-                self._outbox.put(Done(task.job.number, f"it could not be fetched ({error}). Run embed again"))
-            else:
-                self._open[task.job.number] = task, resources
-                yield replace(task.job, uri=str(path))
+                if remote.is_outage(error):
+                    raise  # it is no fault of this slide's
+                cause = f"it could not be fetched ({error}). Check the file, and the space on --scratch"
+                self._outbox.put(Done(task.job.number, cause))
+
+    def _fetch(self, task: Task) -> Job:
+        copy = ExitStack()
+        path = copy.enter_context(remote.local_copy(task.job.uri))
+        self._open[task.job.number] = task, copy
+        return replace(task.job, uri=str(path))
 
     def _advance(self, job: Job, share: float, patches: int) -> None:
+        if self._stopped:
+            raise SlidelakeError("Stopped.")
         self._outbox.put(Advanced(job.number, share, patches))
 
     def _write(self, outcome: Outcome) -> None:
-        task, resources = self._open.pop(outcome.job.number)
-        resources.close()
+        task, copy = self._open.pop(outcome.job.number)
+        copy.close()
         staged = {}
         for name, vectors in outcome.vectors.items():
             rows = slide_rows(

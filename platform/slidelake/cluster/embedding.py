@@ -13,7 +13,7 @@ from slidelake import remote
 from slidelake.cluster.embedder import Advanced, Done, Embedder, Setup, Task, Wants
 from slidelake.cluster.queue import SlideQueue
 from slidelake.cluster.session import Resources
-from slidelake.cluster.workers import enter_worker, shape_workers
+from slidelake.cluster.workers import Shape, enter_worker, reshape, settle, shape_workers
 from slidelake.console import log
 from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.job import Job
@@ -28,17 +28,23 @@ _WAITING_NOTICE_S = 120
 @dataclass(eq=False)
 class _Worker:
     actor: Any
+    shape: Shape
     started: bool = False
     wants: bool = False
     heard: float = field(default_factory=time.monotonic)
 
 
 def embed_on_cluster(
-    tasks: Sequence[Task], setup: Setup, resources: Resources, *, timeout_s: float, actor: type = Embedder
+    tasks: Sequence[Task], setup: Setup, resources: Resources, *, timeout_s: float, actor: type | None = None
 ) -> Iterator[Advanced | Done | None]:
     """What the actors report, and None whenever they are quiet. Each job's number is its place in `tasks`."""
+    actor = actor or Embedder
     if not resources.ray:
-        yield from _embed_here(tasks, actor(setup, shape_workers(resources, cpus_alone=1)))
+        embedder = actor(setup, shape_workers(resources, cpus_alone=1), resources)
+        try:
+            yield from _embed_here(tasks, embedder)
+        finally:
+            embedder.stop()
         return
     pool = _Pool(tasks, setup, resources, timeout_s, ray.remote(actor))
     try:
@@ -70,6 +76,7 @@ class _Pool:
         self._timeout_s, self._actor = timeout_s, actor
         self.queue = SlideQueue(sorted(range(len(tasks)), key=lambda number: -tasks[number].size))
         self.listening: dict[ray.ObjectRef, _Worker] = {}
+        self._shape: Shape | None = None
         self._resized, self._noticed, self._false_starts = 0.0, time.monotonic(), 0
 
     def step(self) -> Iterator[Advanced | Done]:
@@ -92,14 +99,18 @@ class _Pool:
         now = time.monotonic()
         if self.listening and now - self._resized < _RESIZE_S:
             return
-        self._resized, shape = now, shape_workers(self._resources, cpus_alone=_CPU_ACTOR_THREADS)
+        shape = reshape(self._shape, lambda: shape_workers(self._resources, cpus_alone=_CPU_ACTOR_THREADS))
+        self._resized, self._shape = now, shape
+        for ready, worker in list(self.listening.items()):
+            if not worker.started and worker.shape.cpus > shape.cpus:  # the node that it was cut for may have gone
+                ray.kill(self.listening.pop(ready).actor)
         for _ in range(min(shape.count, len(self.queue)) - len(self.listening)):
             options = self._actor.options(num_cpus=shape.cpus, num_gpus=shape.gpus, max_concurrency=2)
-            worker = _Worker(options.remote(self._setup, shape))
+            worker = _Worker(options.remote(self._setup, shape, self._resources), shape)
             self.listening[worker.actor.events.remote()] = worker
         if not any(worker.started for worker in self.listening.values()) and now - self._noticed > _WAITING_NOTICE_S:
             self._noticed = now
-            log.warning("No worker has started yet. The cluster may be busy or still growing: see `ray status`.")
+            log.warning("No worker is running. The cluster may be busy or still growing: see `ray status`.")
 
     def _hear(self, ready: ray.ObjectRef) -> Iterator[Advanced | Done]:
         worker = self.listening.pop(ready)
@@ -110,7 +121,7 @@ class _Pool:
             self._false_starts += not worker.started
             if self._false_starts >= _MOST_FALSE_STARTS:
                 raise SlidelakeError(f"Workers keep dying as they start; they may lack memory. {error}") from None
-            log.warning("A worker was lost. Its slides will be tried again, one at a time.")
+            log.warning("A worker was lost. Any slides that it held will be tried again, one at a time.")
             cause = "the process that read it died three times. It is damaged, or needs more memory"
             yield from (Done(number, cause) for number in self.queue.lose(worker))
             return
@@ -129,7 +140,7 @@ class _Pool:
                 yield event
 
     def _answer(self, worker: _Worker) -> None:
-        number = self.queue.take(worker)
+        number = self.queue.take(worker, idle=sum(not self.queue.holds(it) for it in self.listening.values()))
         # None makes an actor finish what it holds. One that holds nothing waits, in case another dies.
         if number is not None or self.queue.holds(worker):
             worker.actor.give.remote(None if number is None else self._tasks[number])
@@ -144,6 +155,7 @@ def check_fp8_on_cluster(
     def check(arrays: Any) -> tuple[float, float] | SlidelakeError:
         from slidelake.embedding.self_check import check_fp8
 
+        settle(resources, [])
         device = enter_worker(shape)
         with ExitStack() as copies:
             local = [replace(job, uri=str(copies.enter_context(remote.local_copy(job.uri)))) for job in jobs]

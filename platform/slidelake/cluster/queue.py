@@ -22,9 +22,10 @@ class SlideQueue:
     def holds(self, worker: Hashable) -> bool:
         return bool(self._held.get(worker))
 
-    def take(self, worker: Hashable) -> int | None:
+    def take(self, worker: Hashable, *, idle: int = 0) -> int | None:
+        """A worker that is busy leaves suspects to others, and the last slides to the `idle` ones."""
         held = self._held.setdefault(worker, set())
-        if any(self._crashes[task] for task in held) or (self._suspects and held):
+        if held and (self._suspects or len(self._waiting) <= idle or any(self._crashes[task] for task in held)):
             return None
         if not (source := self._suspects or self._waiting):
             return None

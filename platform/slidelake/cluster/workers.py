@@ -1,16 +1,21 @@
 """How many workers a cluster can hold, and whether they can do the job."""
 
+import logging
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from importlib import import_module
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from slidelake.cluster.session import Resources, allowed_cpus, restore_home
+from slidelake import remote
+from slidelake.cluster.session import Resources, allowed_cpus, restore_home, use_scratch
 from slidelake.errors import InputError, SlidelakeError
 from slidelake.version import __version__
 
@@ -19,17 +24,27 @@ if TYPE_CHECKING:
 
 _MOST_CPUS_PER_GPU = 16
 _ANSWER_S = 60
+_RELEASE_S = 10
+_WORKING = {"CPU", "GPU"}
 
 
 @dataclass(frozen=True)
 class Shape:
     count: int
     cpus: int
+    """0 where none can be reserved, as on nodes that have yet to come: the worker takes its share of its node's."""
     gpus: int
 
     @property
     def threads(self) -> int:
-        return max(1, self.cpus)
+        if self.cpus:
+            return self.cpus
+        here = ray.get_runtime_context().get_node_id()
+        return max(1, _cpus_per_gpu(next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)))
+
+
+def _cpus_per_gpu(node: dict[str, float]) -> int:
+    return min(_MOST_CPUS_PER_GPU, int(node.get("CPU", 0) // node.get("GPU", 1)))
 
 
 def shape_workers(resources: Resources, *, cpus_alone: int) -> Shape:
@@ -42,68 +57,106 @@ def shape_workers(resources: Resources, *, cpus_alone: int) -> Shape:
     if with_gpus or (wanted and resources.autoscale):
         have = sum(int(node["GPU"]) for node in with_gpus)
         count = wanted if wanted and resources.autoscale else min(have, wanted or have)
-        share = min((int(node.get("CPU", 0) // node["GPU"]) for node in with_gpus), default=1)
-        return Shape(count, min(share, _MOST_CPUS_PER_GPU, max(1, (resources.cpus or 2**31) // count)), 1)
+        limits = [max(1, resources.cpus // count)] if resources.cpus else []
+        return Shape(count, min([*map(_cpus_per_gpu, with_gpus), *limits], default=0), 1)
     if wanted:
         raise InputError(f"--gpus {wanted}: the cluster has no GPU. Leave it out, or add --autoscale to wait for some.")
     sizes = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
     if not sizes:
         raise InputError("The cluster has no CPUs for workers. Add a worker node, or give --gpus N --autoscale.")
-    cpus = min(cpus_alone, *sizes, resources.cpus or cpus_alone)
+    least = min(*sizes, resources.cpus or sizes[0])
+    cpus = least // math.ceil(least / cpus_alone)  # six cores make two workers of three, not one of four
     return Shape(int(min(sum(size // cpus for size in sizes), (resources.cpus or math.inf) / cpus)), cpus, 0)
 
 
+def reshape(earlier: Shape | None, measure: Callable[[], Shape]) -> Shape:
+    """A job whose nodes have all been taken away waits for them: it neither fails, nor goes on without GPUs."""
+    try:
+        shape = measure()
+    except InputError:
+        if earlier is None:
+            raise
+        return earlier
+    return earlier if earlier and earlier.gpus > shape.gpus else shape
+
+
+def vacant(shape: Shape) -> Shape:
+    """Fewer workers, if other jobs hold part of the cluster. Our own last ones take a moment to let go."""
+    from ray._private.state import available_resources_per_node
+
+    needs = {name: amount for name, amount in {"CPU": shape.cpus, "GPU": shape.gpus}.items() if amount}
+    deadline = time.monotonic() + _RELEASE_S
+    while True:
+        nodes = available_resources_per_node().values()
+        room = int(sum(min(free.get(name, 0) // amount for name, amount in needs.items()) for free in nodes))
+        if room >= shape.count or time.monotonic() > deadline:
+            return replace(shape, count=min(shape.count, room or shape.count))
+        time.sleep(0.1)
+
+
+def settle(resources: Resources, uris: Sequence[str]) -> None:
+    """What a worker does first. Its node may have joined after `check_nodes`, and must not start a lake of its own."""
+    restore_home()
+    use_scratch(resources.scratch)
+    remote.sweep_copies()
+    if problem := unseen(uris, patient=True):
+        raise SlidelakeError(f"The node {socket.gethostname()} cannot work: {problem}.")
+
+
+def unseen(uris: Sequence[str], *, patient: bool = False) -> str | None:
+    for uri in uris:
+        try:
+            if not (remote.patiently(partial(remote.exists, uri), uri) if patient else remote.exists(uri)):
+                return f"it does not see {uri}. Use a file system that every node mounts at that path, or s3://"
+        except OSError as error:
+            return f"it cannot reach {uri} ({error}). Give every node the same S3 settings"
+    return None
+
+
 def enter_worker(shape: Shape) -> "torch.device":
-    """Set this process up for the resources that Ray gave it."""
+    """Set PyTorch up for the resources that Ray gave this process."""
     restore_home()
     import torch
 
     torch.set_num_threads(shape.threads)
-    if not shape.gpus or not torch.cuda.is_available():
-        return torch.device("cpu")
-    gpus = [str(gpu) for gpu in ray.get_gpu_ids()] if ray.is_initialized() else []
-    # Ray Train shows each worker all of its node's GPUs.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    device = torch.device("cuda", visible.index(gpus[0]) if gpus and gpus[0] in visible else 0)
-    torch.cuda.set_device(device)
-    return device
+    if shape.gpus and torch.cuda.is_available():
+        return torch.device("cuda", 0)  # Ray shows each worker only its own
+    if shape.gpus and ray.is_initialized() and ray.get_gpu_ids():
+        logging.getLogger("slidelake").warning("PyTorch cannot use %s's GPU, so its CPUs work.", socket.gethostname())
+    return torch.device("cpu")
 
 
 def check_nodes(uris: Sequence[str]) -> None:
-    """Fail at once unless every node that can hold a worker has our version and can see each of `uris`."""
-
-    def look(uris: Sequence[str], version: str) -> str | None:  # nested, so that it travels by value
-        try:
-            package = import_module("slidelake")
-        except ImportError:
-            return "slidelake is not installed there. Install it on every node"
-        if package.__version__ != version:
-            return f"it has slidelake {package.__version__}, not {version}. Install the same everywhere"
-        for uri in uris:
-            try:
-                if not import_module("slidelake.remote").exists(uri):
-                    return f"it does not see {uri}. Use a file system that every node mounts at that path, or s3://"
-            except OSError as error:
-                return f"it cannot reach {uri} ({error}). Give every node the same S3 settings"
-        return None
-
+    """Fail at once unless every node that can hold a worker has our versions and can see each of `uris`."""
     if not ray.is_initialized():
         return
-    here, task = ray.get_runtime_context().get_node_id(), ray.remote(num_cpus=0, max_retries=0)(look)
-    for node, answer in [
-        (
-            node,
-            task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
-                uris, __version__
-            ),
-        )
-        for node in ray.nodes()
-        if node["Alive"] and node["NodeID"] != here and node["Resources"].keys() & {"CPU", "GPU"}
-    ]:
+    buckets = any(map(remote.is_remote, uris))
+    versions, own_server = (__version__, metadata.version("pylance")), buckets and "AWS_ENDPOINT_URL" in os.environ
+
+    def look() -> str | None:  # nested, so that it travels by value to a node that lacks slidelake
+        try:
+            found = import_module("slidelake").__version__, metadata.version("pylance")
+            if found != versions:
+                return "it has slidelake {} and pylance {}, not {} and {}. Install the same".format(*found, *versions)
+            if own_server and "AWS_ENDPOINT_URL" not in os.environ:  # it would ask Amazon for our bucket
+                return "it lacks AWS_ENDPOINT_URL. Give every node the same S3 settings, before Ray starts there"
+            import_module("slidelake.cluster.session").restore_home()
+            return import_module("slidelake.cluster.workers").unseen(uris)  # type: ignore[no-any-return]
+        except ImportError as error:
+            return f"slidelake is not installed there ({error}). Install it on every node"
+
+    # This node's workers share our files, but not our S3 settings.
+    skipped = None if buckets else ray.get_runtime_context().get_node_id()
+    nodes = [it for it in ray.nodes() if it["Alive"] and it["NodeID"] != skipped and it["Resources"].keys() & _WORKING]
+    task = ray.remote(num_cpus=0, max_retries=0)(look)
+    places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
+    for node, answer in zip(nodes, [task.options(scheduling_strategy=it).remote() for it in places], strict=True):
         try:
             problem = ray.get(answer, timeout=_ANSWER_S)
         except ray.exceptions.GetTimeoutError:
             problem = f"it did not answer within {_ANSWER_S} s. Check that it can reach the lake and the slides"
+        except ray.exceptions.RayTaskError as error:
+            problem = f"{error.cause!r}. Check its installation"
         except ray.exceptions.RayError:
             continue  # it has just left the cluster
         if problem:
