@@ -22,7 +22,7 @@ def open(uri: str | os.PathLike[str] | None = None, **resources: Any) -> Lake:
     """Open the lake at a folder or `s3://` prefix; by default `$SLIDELAKE_LAKE`, or else `./lake`.
 
     Work goes to the Ray cluster at `address` or `$RAY_ADDRESS`; without one, a private local Ray starts.
-    `cpus`, `gpus`, `memory_gb`, `autoscale` and `ray` are as the command line's options.
+    `cpus`, `gpus`, `memory_gb`, `scratch`, `autoscale` and `ray` are as the command line's options.
     """
     from slidelake.lake import Lake
 

@@ -165,7 +165,7 @@ class Lake:
     def at(self, study: str) -> Lake:
         """The lake as a study's latest run saw it, for reading."""
         lake = Lake(self.uri)
-        lake._store = Store(self.uri, latest_run(self._existing, study).record["snapshot"])
+        lake._store = self._store.kept(latest_run(self._existing, study).record["snapshot"])
         return lake
 
     def similar(

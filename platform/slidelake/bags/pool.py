@@ -1,8 +1,5 @@
 """All the patches of a study's patients, loaded once and kept in the fastest place that holds them."""
 
-import mmap
-import os
-import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,8 +11,8 @@ from torch import Tensor
 
 from slidelake.bags.bag import Bag, Patches
 from slidelake.bags.sampling import Sampler
+from slidelake.bags.scratch import ScratchRows
 from slidelake.bags.settings import Bagging
-from slidelake.errors import SlidelakeError
 
 Tier = Literal["device", "memory", "disk"]
 
@@ -40,11 +37,8 @@ class Pool:
         self.lengths, self.dim, self.device = np.asarray(lengths, np.int64), dim, device
         self._home = device if tier == "device" else torch.device("cpu")
         total = int(self.lengths.sum())
-        self._file = _scratch_file(2 * total * dim) if tier == "disk" else None
-        if self._file:
-            self._vectors = torch.frombuffer(self._file, dtype=torch.float16).view(total, dim)
-        else:
-            self._vectors = torch.empty(total, dim, dtype=torch.float16, device=self._home)
+        self._file = ScratchRows(total, dim) if tier == "disk" else None
+        self._vectors = torch.empty(0 if self._file else total, dim, dtype=torch.float16, device=self._home)
         self._positions = torch.zeros(total, 3, device=self._home)
         self.means, self.variances = torch.empty(2, len(lengths), dim).unbind()
         """Of each patient's patches."""
@@ -54,11 +48,14 @@ class Pool:
         start = 0
         for number, (vectors, positions) in enumerate(patients):
             rows = slice(start, start := start + len(vectors))
-            self._vectors[rows] = own = torch.tensor(vectors, device=device)
+            own = torch.tensor(vectors, device=device)
+            if self._file:
+                self._file.append(vectors)
+            else:
+                self._vectors[rows] = own
             self.means[number], self.variances[number] = _moments(own)
             if positions is not None:
                 self._positions[rows] = torch.from_numpy(positions)
-            self._unmap()
         assert start == total, "the store gave other patches than were planned"
 
     def sampler(self, bagging: Bagging) -> Sampler:
@@ -82,15 +79,11 @@ class Pool:
             return
         with ThreadPoolExecutor(_READERS, "read") as readers:  # a disk is quick only with many requests at once
             pending: deque[tuple[Future[Bag], int]] = deque()
-            unmapped = 0
             for step in steps:
                 size = 2 * self.dim * step[0].numel()
                 pending.append((readers.submit(self._gather, *step), size))
                 while len(pending) > _READERS or (len(pending) > 1 and sum(it for _, it in pending) > _AHEAD_BYTES):
                     yield self._upload(pending.popleft()[0].result())
-                if (unmapped := unmapped + size) > _AHEAD_BYTES / 8:
-                    unmapped = 0
-                    self._unmap()
             yield from (self._upload(future.result()) for future, _ in pending)
 
     def _plan(self, patients: np.ndarray, keys: Tensor, sampler: Sampler) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -108,7 +101,9 @@ class Pool:
     def _gather(self, rows: Tensor, mask: Tensor, keys: Tensor) -> Bag:
         flat, pinned = rows.flatten(), self._home != self.device
         features = torch.empty(len(flat), self.dim, dtype=torch.float16, device=self._home, pin_memory=pinned)
-        if self._home.type == "cpu":  # NumPy copies whole rows, on this thread alone
+        if self._file:
+            self._file.take(flat.numpy(), features.view(torch.uint8).numpy())
+        elif self._home.type == "cpu":  # NumPy copies whole rows, on this thread alone
             self._vectors.numpy().take(flat.numpy(), axis=0, out=features.numpy(), mode="clip")
         else:
             torch.index_select(self._vectors, 0, flat, out=features)
@@ -118,26 +113,8 @@ class Pool:
     def _upload(self, bag: Bag) -> Bag:
         return Bag(*(part.to(self.device, non_blocking=True) for part in bag))
 
-    def _unmap(self) -> None:
-        """Hand the file's pages back to the kernel's cache, so that they do not count against this process."""
-        if self._file:
-            self._file.madvise(mmap.MADV_DONTNEED)
-
 
 def _moments(vectors: Tensor) -> tuple[Tensor, Tensor]:
     mean = sum(part.float().sum(0) for part in vectors.split(1024)) / len(vectors)
     squares = sum((part - mean).square_().sum(0) for part in vectors.split(1024))
     return torch.as_tensor(mean), torch.as_tensor(squares / len(vectors))
-
-
-def _scratch_file(size: int) -> mmap.mmap:
-    with tempfile.TemporaryFile(prefix="slidelake-bags-") as file:  # nameless, so it goes however the process ends
-        try:
-            # Writing to a mapped file on a full disk would kill the process instead.
-            getattr(os, "posix_fallocate", lambda number, _, size: os.ftruncate(number, size))(file.fileno(), 0, size)
-        except OSError as error:
-            raise SlidelakeError(
-                f"The bags need {size / 1e9:.1f} GB in {tempfile.gettempdir()}: {error.strerror}. "
-                "Give --scratch on a larger disk, or raise --memory."
-            ) from None
-        return mmap.mmap(file.fileno(), size)

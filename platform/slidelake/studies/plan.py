@@ -63,7 +63,7 @@ def plan_arm(snapshot: Store, session: Session, study: Study, population: Popula
     bags = {
         it: assemble_bags(session, it, population.patients, slides=study.slides, patches=study.patches) for it in names
     }
-    leave_out_slideless(population, slides)
+    leave_out_unchosen(population, slides)
     for name in names:
         population.keep(bags[name], f"no vectors of {name}")
     patients, task = population.patients, population.own.task
@@ -79,8 +79,7 @@ def plan_arm(snapshot: Store, session: Session, study: Study, population: Popula
     return Arm(population, configurations, sources, _slide_notes(slides, sources, set(patients)), groups)
 
 
-def leave_out_slideless(population: Population, slides: list[dict]) -> None:
-    population.keep({(it["cohort"], it["patient"]) for it in slides}, "no slides")
+def leave_out_unchosen(population: Population, slides: list[dict]) -> None:
     chosen = {(it["cohort"], it["patient"]) for it in slides if it["chosen"]}
     population.keep(chosen, "every slide is excluded, or fails the `slides` condition")
 
@@ -88,13 +87,12 @@ def leave_out_slideless(population: Population, slides: list[dict]) -> None:
 def _slide_notes(slides: list[dict], sources: dict[str, Source], patients: set[PatientKey]) -> list[str]:
     own = [it for it in slides if (it["cohort"], it["patient"]) in patients]
     chosen = sum(it["chosen"] for it in own)
-    notes = [f"{len(own) - chosen:,} of their slides are excluded, or fail the `slides` condition"] * (
-        chosen < len(own)
-    )
+    counts = {"are excluded, or fail the `slides` condition": len(own) - chosen}
     for name, source in sources.items():
-        used = len({(part.cohort, part.slide) for bag in source.bags for part in bag})
-        notes += [f"{chosen - used:,} of their slides give no patches of {name}"] * (used < chosen)
-    return notes
+        counts[f"give no patches of {name}"] = chosen - len(
+            {(it.cohort, it.slide) for bag in source.bags for it in bag}
+        )
+    return [f"Slides that {why}: {count:,}" for why, count in counts.items() if count]
 
 
 def _check(name: str, configuration: Configuration, source: Source, session: Session) -> None:

@@ -1,7 +1,7 @@
 """Who takes part in a study, who does not, and why."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -103,6 +103,8 @@ def _call(session: Session, sql: str, task: Task, design: Study | None) -> Roll:
         raise InputError(f"it gives {some(twice)} several rows that disagree. Give each patient one")
     labelled = task.read(rows)
     roll = Roll(labelled.task, dict(zip(patients, labelled.targets, strict=True)))
+    known = set(session.sql("SELECT DISTINCT cohort, patient FROM slides").fetchall())
+    _require(roll, known, "slides")
     # NULL alone would not do: CASE and coalesce turn it into a value.
     for cohort, patient, column in session.sql('SELECT cohort, patient, "column" FROM disputes').fetchall():
         if mentions(sql, column):
@@ -131,8 +133,8 @@ def _rows(session: Session, sql: str, wanted: list[str | None]) -> pa.Table:
     return session.table(distinct.filter("patient IS NOT NULL").order("cohort, patient"))
 
 
-def _require(roll: Roll, values: Mapping[PatientKey, object], column: str) -> None:
-    for patient in sorted(roll.targets.keys() - values.keys()):
+def _require(roll: Roll, having: Container[PatientKey], column: str) -> None:
+    for patient in [it for it in roll.targets if it not in having]:
         roll.drop(patient, f"no {column}")
 
 

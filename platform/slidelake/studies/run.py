@@ -109,7 +109,7 @@ def forecast(store: Store, study: Study) -> Forecast:
     if lacking:  # who has vectors is not known yet, so count on everyone who has slides
         splits = 0
         for it in populations:
-            plan.leave_out_slideless(it, chosen_slides(session, study, it.patients).to_pylist())
+            plan.leave_out_unchosen(it, chosen_slides(session, study, it.patients).to_pylist())
             arm = plan.Arm(it, {}, {}, [], plan.link_patients(store, study, it, [[] for _ in it.patients]))
             _announce(arm)
             splits += len(plan.plan_splits(study, it, arm.groups))

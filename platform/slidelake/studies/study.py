@@ -100,6 +100,10 @@ class Study(Settings):
             flat = {} if configuration.model == "linear" else configuration.flat()
             settings = [f"{key}={as_text(flat[key])}" for key in varied if key in flat]
             named[" ".join([configuration.extractor, configuration.model, *settings])] = configuration
+        if idle := self.grid.keys() - {key for it in named.values() for key in it.flat()}:
+            raise InputError(
+                f"{source}: {min(idle)} has no effect on any configuration. Take it out, or turn on what it is for."
+            )
         return named
 
 

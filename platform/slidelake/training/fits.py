@@ -99,7 +99,7 @@ def supervised_phase(
         return task.batch_loss(outputs, own, real / real.sum(1, keepdim=True))
 
     assert configuration.optimiser
-    return Phase(configuration.optimiser, configuration.bagging, loss, targets, judge)
+    return Phase(configuration.optimiser, configuration.bagging, loss, targets, judge, task.loss != "cox")
 
 
 def _key(split: Split, purpose: str) -> int:

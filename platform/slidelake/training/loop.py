@@ -16,6 +16,8 @@ from slidelake.bags.settings import Bagging
 from slidelake.training.configuration import Optimiser
 from slidelake.training.stack import Stack
 
+_PIECE_VALUES = {"cpu": 1 << 21, "cuda": 1 << 28}
+
 
 @dataclass(frozen=True)
 class Course:
@@ -46,6 +48,8 @@ class Phase:
     """(fits, the pool's patients, columns)"""
     judge: Callable[[], Tensor]
     """Scores each fit after an epoch. The checkpoint that scores lowest is kept."""
+    separable: bool = False
+    """Whether a batch's loss is the sum of its bags' own."""
 
 
 def descend(
@@ -57,22 +61,22 @@ def descend(
     optimiser, fits = _AdamW(stack, settings, steps), torch.arange(len(stack), device=device)[:, None]
     best, lowest = stack.weights.clone(), torch.full((len(stack),), torch.inf, device=device)
     lengths, history = pool.sampler(phase.bagging).lengths, []
+    pieces = _count_pieces(phase, pool, courses, peers)
     for epoch in range(settings.epochs):
-        patients, weights, keys = _plan_epoch(courses, lengths, epoch, settings.batch_size, peers)
-        targets, shares = (
-            phase.targets[fits, torch.from_numpy(patients).to(device)],
-            torch.from_numpy(weights).to(device),
-        )
-        total = torch.zeros(len(stack), device=device)
+        plan = _plan_epoch(courses, lengths, epoch, settings.batch_size)
+        patients, weights, keys = (_own_pieces(part, pieces, peers) for part in plan)
+        targets, shares = phase.targets[fits, torch.from_numpy(patients).to(device)], torch.from_numpy(weights)
+        bags, total = pool.bags(patients, torch.from_numpy(keys), phase.bagging), torch.zeros(len(stack), device=device)
         with stack.training():
-            bags = pool.bags(patients, keys, phase.bagging)
-            for step, (bag, target, share) in enumerate(zip(bags, targets, shares, strict=True)):
+            for number, (bag, target, share) in enumerate(zip(bags, targets, shares.to(device), strict=True)):
+                step, piece = divmod(number, pieces)
                 losses = phase.loss(bag, target, share)
-                stack.gradients(losses.sum(), out=optimiser.gradients)
+                stack.gradients(losses.sum(), out=optimiser.gradients, add=piece > 0)
                 total += losses.detach()
-                if peers.count > 1:
-                    torch.distributed.all_reduce(optimiser.gradients)
-                optimiser.step(epoch, step)
+                if piece == pieces - 1:
+                    if peers.count > 1:
+                        torch.distributed.all_reduce(optimiser.gradients)
+                    optimiser.step(epoch, step)
         if peers.count > 1:
             torch.distributed.all_reduce(total)
         score = phase.judge()
@@ -84,26 +88,35 @@ def descend(
     return torch.stack(history).cpu().numpy()
 
 
-def _plan_epoch(
-    courses: Sequence[Course], lengths: np.ndarray, epoch: int, batch_size: int, peers: Peers
-) -> tuple[np.ndarray, np.ndarray, Tensor]:
+def _count_pieces(phase: Phase, pool: Pool, courses: Sequence[Course], peers: Peers) -> int:
+    """A large batch runs in pieces whose gradients add up: they stay in a CPU's cache, and within a GPU's memory."""
+    if not phase.separable:
+        return 1
+    bags = math.ceil(phase.optimiser.batch_size / peers.count)
+    values = len(courses) * pool.sampler(phase.bagging).lengths.mean() * max(pool.dim, 256)
+    return math.ceil(bags / max(1, _PIECE_VALUES[pool.device.type] // values))
+
+
+def _plan_epoch(courses: Sequence[Course], lengths: np.ndarray, epoch: int, batch_size: int) -> list[np.ndarray]:
     """Patients, their weights in the loss, and their keys, each (steps, fits, batch)."""
     slots = math.ceil(max(len(course.patients) for course in courses) / batch_size) * batch_size
     patients, real = np.full((len(courses), slots), lengths.argmin()), np.zeros((len(courses), slots), np.float32)
     for row, course in enumerate(courses):
         by_size = course.patients[np.argsort(lengths[course.patients], kind="stable")]
-        patients[row, : len(by_size)], real[row, : len(by_size)] = (
-            by_size[_shuffled(len(by_size), course.seed, epoch)],
-            1,
-        )
+        patients[row, : len(by_size)] = by_size[_shuffled(len(by_size), course.seed, epoch)]
+        real[row, : len(by_size)] = 1
     roots = torch.tensor([course.key for course in courses], dtype=torch.int32)
     keys = spawn(spawn(roots, 5, epoch + 1)[:, epoch], 6, slots).numpy()
     patients, real, keys = (it.reshape(len(courses), -1, batch_size).swapaxes(0, 1) for it in (patients, real, keys))
-    weights = real / np.maximum(real.sum(axis=-1, keepdims=True), 1)
-    patients, weights, keys = (
-        np.ascontiguousarray(it[..., peers.rank :: peers.count]) for it in (patients, weights, keys)
-    )
-    return patients, weights, torch.from_numpy(keys)
+    return [patients, real / np.maximum(real.sum(axis=-1, keepdims=True), 1), keys]
+
+
+def _own_pieces(plan: np.ndarray, pieces: int, peers: Peers) -> np.ndarray:
+    """(steps, fits, batch) to this process's (steps × pieces, fits, bags). What pads it has no weight."""
+    steps, fits, batch = plan.shape
+    padded = np.pad(plan, [(0, 0), (0, 0), (0, -batch % (pieces * peers.count))])
+    own = padded.reshape(steps, fits, peers.count, pieces, -1)[:, :, peers.rank]
+    return np.ascontiguousarray(own.swapaxes(1, 2)).reshape(steps * pieces, fits, -1)
 
 
 def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:

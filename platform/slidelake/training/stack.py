@@ -14,6 +14,7 @@ from slidelake.bags.noise import spawn
 from slidelake.bags.pool import Pool
 from slidelake.bags.settings import Bagging
 from slidelake.models.network import Network
+from slidelake.training.onednn import use_onednn
 
 _EVALUATED_VALUES = {"cpu": 1 << 20, "cuda": 1 << 27}
 
@@ -26,11 +27,22 @@ class Stack:
 
     def __init__(self, networks: Sequence[Network], device: torch.device) -> None:
         self._template = copy.deepcopy(networks[0]).to(device)
-        self._shapes = {name: parameter.shape for name, parameter in self._template.named_parameters()}
-        rows = [torch.nn.utils.parameters_to_vector(network.parameters()) for network in networks]
-        self.weights = torch.stack(rows).detach().to(device)
+        # vmap's gradient of a linear layer comes out transposed, so store the weight so too and spare a copy.
+        linear = {f"{path}.weight" for path, it in self._template.named_modules() if isinstance(it, torch.nn.Linear)}
+        self._transposed = linear if len(networks) > 1 else set()
+        if len(networks) == 1 and device.type == "cpu":
+            use_onednn(self._template)
+        stacked = {
+            name: self._stored(name, torch.stack([network.get_parameter(name).detach() for network in networks]))
+            for name, _ in self._template.named_parameters()
+        }
+        self.weights = torch.cat([it.reshape(len(networks), -1) for it in stacked.values()], dim=1).to(device)
         # Views, so that a step copies nothing in and the optimiser sees one flat row per fit.
-        self.parameters = {name: view.requires_grad_() for name, view in self._views(self.weights).items()}
+        parts = self.weights.split([it[0].numel() for it in stacked.values()], dim=1)
+        self.parameters = {
+            name: self._stored(name, part.view(it.shape)).requires_grad_()
+            for (name, it), part in zip(stacked.items(), parts, strict=True)
+        }
         self._buffers = {
             name: torch.stack([network.get_buffer(name) for network in networks]).to(device)
             for name, _ in self._template.named_buffers()
@@ -42,11 +54,8 @@ class Stack:
     def __len__(self) -> int:
         return len(self.weights)
 
-    def _views(self, rows: Tensor) -> dict[str, Tensor]:
-        parts = rows.split([shape.numel() for shape in self._shapes.values()], dim=1)
-        return {
-            name: part.view(len(rows), *shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
-        }
+    def _stored(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor.mT if name in self._transposed else tensor
 
     def __call__(self, bag: Bag) -> tuple[Tensor, Tensor]:
         """`Network.forward`, with a leading axis of fits throughout."""
@@ -62,9 +71,13 @@ class Stack:
             owner[leaf] = tensor  # type: ignore[assignment]
         return self._template(bag)
 
-    def gradients(self, loss: Tensor, out: Tensor) -> None:
+    def gradients(self, loss: Tensor, out: Tensor, *, add: bool) -> None:
         found = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
-        torch.cat([gradient.reshape(len(self), -1) for gradient in found], dim=1, out=out)
+        rows = [self._stored(name, it).reshape(len(self), -1) for name, it in zip(self.parameters, found, strict=True)]
+        if add:
+            out += torch.cat(rows, dim=1)
+        else:
+            torch.cat(rows, dim=1, out=out)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -73,7 +86,10 @@ class Stack:
         self._template.eval()
 
     def state(self, fit: int) -> dict[str, Tensor]:
-        return {name: it[fit].detach().cpu().clone() for name, it in (self.parameters | self._buffers).items()}
+        return {
+            name: it[fit].detach().cpu().clone(memory_format=torch.contiguous_format)
+            for name, it in (self.parameters | self._buffers).items()
+        }
 
     @torch.no_grad()
     def evaluate(self, pool: Pool, patients: np.ndarray, bagging: Bagging, *, draws: int = 1) -> tuple[Tensor, Tensor]:
@@ -99,5 +115,5 @@ class Stack:
         restored = together.gather(
             1, torch.from_numpy(order.argsort(axis=1)).to(pool.device)[..., None].expand_as(together)
         )
-        width = self._shapes["head.bias"][0]
+        width = self.parameters["head.bias"].shape[1]
         return restored[..., :width], restored[..., width:]

@@ -1,0 +1,237 @@
+import shutil
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import slidelake
+from slidelake.cluster import trainer
+from slidelake.cluster.session import Resources
+from slidelake.errors import InputError
+from slidelake.store.runs import finished_fits
+from slidelake.store.store import Store
+from slidelake.studies.run import run_study
+from slidelake.studies.study import load_study
+from tests.studies.cohorts import add_cohort, write_vectors
+
+HOME, AWAY = (f"SELECT cohort, patient, HRD AS target FROM labels WHERE cohort = '{it}'" for it in ("home", "away"))
+QUICK = {"extractor": "a", "width": 8, "epochs": 2, "batch_size": 8, "learning_rate": 0.02}
+LINEAR = {"extractor": "a", "model": "linear"}
+STUDY = {"name": "s", "patients": HOME, "task": {"kind": "regression", "thresholds": [">42"]}, "grid": LINEAR}
+STUDY |= {"folds": 2, "resamples": 100}
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cohorts")
+    lake = slidelake.open(folder / "lake", ray=False)
+    add_cohort(lake, folder, "home", extractors=("a", "b"))
+    add_cohort(lake, folder, "away", count=12, seed=1)
+    return folder / "lake"
+
+
+@pytest.fixture
+def lake(template, tmp_path):
+    return slidelake.open(shutil.copytree(template, tmp_path / "lake"), ray=False)
+
+
+def run(lake, **changes):
+    """Without the report and MLflow. A change to None takes the key out."""
+    study = load_study({key: value for key, value in (STUDY | changes).items() if value is not None})
+    return run_study(Store(lake.uri), study, Resources(ray=False), skip_failed=False)
+
+
+def described(finished):
+    return finished.record["populations"]["s"]
+
+
+def test_stored_metrics_are_those_of_the_stored_predictions(lake):
+    run(lake, grid=QUICK | {"width": [4, 8]}, seeds=[0, 1], external={"away": AWAY})
+    rows = lake.sql("""SELECT configuration, split, list(target > 42), list(prediction) FROM predictions
+        GROUP BY configuration, split, seed""").fetchall()
+    areas = {}
+    for name, split, positive, scores in rows:
+        assert len(scores) == {"test": 40, "away": 12}[split]
+        areas.setdefault((name, split), []).append(roc_auc_score(positive, scores))
+    board = lake.query("leaderboard", study="s").project("configuration, split, value, low, high").fetchall()
+    assert {name for name, *_ in board} == {"a attmil width=4", "a attmil width=8", "a linear", "selected", "trivial"}
+    for name, split, value, low, high in board:
+        assert value == pytest.approx(np.mean(areas[name, split]))
+        assert split == "away" or low <= value <= high
+    assert min(areas["a linear", "test"]) > 0.9
+    differences = "SELECT configuration, split, versus, value FROM metrics WHERE scope = 'difference' AND metric = $m"
+    for name, split, versus, value in lake.sql(differences, m="auroc_gt42").fetchall():
+        assert value == pytest.approx(np.mean(areas[name, split]) - np.mean(areas[versus, split]))
+
+
+def test_selected_follows_inner_validation_fold_by_fold(lake, monkeypatch):
+    from slidelake.studies import run as running
+
+    seen, score_arm = [], running.score_arm
+    monkeypatch.setattr(running, "score_arm", lambda *given: seen.extend(score_arm(*given)) or seen)
+    run(lake, grid=QUICK | {"learning_rate": [1e-6, 0.05]}, task="regression")
+    slow, quick, _, selected, _ = seen
+    for chosen, *rivals in zip(selected.members, slow.members, quick.members, strict=True):
+        assert chosen.validation == max(it.validation for it in rivals) > min(it.validation for it in rivals)
+
+
+def test_a_stopped_study_resumes_and_a_finished_one_does_nothing(lake, monkeypatch):
+    trained, train, grid = [], trainer.train, QUICK | {"width": [4, 8]}
+
+    def counting(splits, *arguments, **options):
+        if len(trained) == 2 and not counting.stopped:
+            counting.stopped = True
+            raise KeyboardInterrupt
+        trained.extend(splits)
+        return train(splits, *arguments, **options)
+
+    counting.stopped = False
+    monkeypatch.setattr(trainer, "train", counting)
+    with pytest.raises(KeyboardInterrupt):
+        run(lake, grid=grid)
+    forecast = lake.dry_run(STUDY | {"grid": grid})
+    assert (forecast.fits, forecast.finished_fits) == (6, 2)
+    assert run(lake, grid=grid).id == run(lake, grid=grid).id
+    assert len(trained) == 6
+
+
+def test_changed_data_or_settings_never_reuse_a_fit(lake, tmp_path):
+    def new_fits(**changes):
+        before = finished_fits(Store(lake.uri))
+        return len(set(run(lake, **changes).record["fits"]) - before)
+
+    assert new_fits() == 2
+    assert new_fits(name="renamed", resamples=101) == 0
+    assert new_fits(seeds=[0, 1]) == 2
+    assert new_fits(patients=HOME.replace("HRD", "HRD + (patient = 'home-03')::INT")) == 2
+    assert new_fits(patches="x > 0") == 2
+    write_vectors(tmp_path / "new" / "home-05.parquet", np.ones((3, 8), np.float16))
+    lake.import_features("home", tmp_path / "new", extractor="a")
+    assert new_fits() == 2
+    assert lake.sql("SELECT count(*) FROM predictions WHERE study = 's' AND model = 'linear'").fetchall()[0] == (40,)
+
+
+def test_clusters_are_kept_and_redone_only_for_a_patient_whose_slides_change(lake, tmp_path):
+    grid, stored = QUICK | {"bag_size": 6, "clusters": 3, "epochs": 1}, Store(lake.uri)["clusters"]
+    run(lake, grid=grid)
+    assert lake.sql("""SELECT count(*), count(cluster), max(cluster) FROM patches LEFT JOIN clusters
+        USING (cohort, patient, slide, extractor, patch) WHERE cohort = 'home' AND extractor = 'a'""").fetchall()[0][
+        1:
+    ] == (
+        lake.sql("SELECT sum(patches) FROM embedded WHERE cohort = 'home' AND extractor = 'a'").fetchall()[0][0],
+        2,
+    )
+    write_vectors(tmp_path / "new" / "home-05 again.parquet", np.eye(8, dtype=np.float16))
+    lake.import_features("home", tmp_path / "new", extractor="a", patient_regex=r"home-\d+")
+    run(lake, grid=grid | {"bag_size": 7})
+    assert stored.read(["slide"]).num_rows == 40 + 2
+    assert lake.sql("SELECT count(DISTINCT slide), count(*) - count(DISTINCT (slide, patch)) FROM clusters").fetchall()[
+        0
+    ] == (41, 0)
+
+
+def test_everyone_left_out_is_counted_and_extractors_share_their_patients(lake, tmp_path):
+    lake.remove("home", patients=["home-01"], extractor="b")
+    lake.exclude("home", "home-02")
+    (tmp_path / "more.csv").write_text("patient,HRD\nhome-03,999\nnobody,5\n")
+    lake.add_labels("home", tmp_path / "more.csv")
+    patients = HOME.replace("HRD", "CASE WHEN patient <> 'home-04' THEN coalesce(HRD, 0) END")
+    roll = described(run(lake, patients=patients, grid=LINEAR | {"extractor": ["a", "b"]}))["rolls"]["test"]
+    assert {why: [name for _, name in who] for why, who in roll["left_out"].items()} == {
+        "no slides": ["nobody"],
+        "HRD is disputed": ["home-03"],
+        "no target": ["home-04"],
+        "every slide is excluded, or fails the `slides` condition": ["home-02"],
+        "no vectors of b": ["home-01"],
+    }
+    folds = "SELECT list((patient, fold) ORDER BY patient) FROM predictions WHERE model = 'linear' GROUP BY extractor"
+    first, second = lake.sql(folds).fetchall()
+    assert first == second
+    assert len(first[0]) == roll["patients"] == 36
+
+
+def test_normal_tissue_stays_out_of_bags(lake, tmp_path):
+    before = run(lake)
+    write_vectors(tmp_path / "new" / "margin.parquet", np.ones((3, 8), np.float16))
+    (tmp_path / "slides.csv").write_text("file,patient,sample_type\nmargin,home-00,Normal\n")
+    lake.import_features("home", tmp_path / "new", extractor="a", manifest=tmp_path / "slides.csv")
+    after = run(lake)
+    assert after.record["fits"] == before.record["fits"] != run(lake, slides="true").record["fits"]
+    assert described(after)["notes"] == ["Slides that are excluded, or fail the `slides` condition: 1"]
+
+
+def test_groups_stay_in_one_fold(lake):
+    run(lake, group_by="hospital", folds=4)
+    spread = "SELECT count(DISTINCT fold) FROM predictions JOIN labels USING (cohort, patient) GROUP BY hospital"
+    assert lake.sql(spread).fetchall() == [(1,)] * 8
+
+
+def test_a_given_split_is_used(lake):
+    column = "CASE WHEN hospital = 'h0' THEN 'test' ELSE 'train' END AS Part, HRD"
+    run(lake, patients=HOME.replace("HRD", column), split="part", folds=None)
+    assert lake.sql("SELECT DISTINCT hospital FROM predictions JOIN labels USING (cohort, patient)").fetchall() == [
+        ("h0",)
+    ]
+
+
+def test_refit_trains_on_the_whole_cohort_once_per_seed(lake):
+    splits = described(run(lake, final="refit", folds=0, seeds=[0, 1], external={"away": AWAY}))["splits"]
+    assert [(len(it["train"]), len(it["validation"]), len(it["test"])) for it in splits] == [(30, 10, 0)] * 2
+    assert lake.sql("SELECT DISTINCT split, cohort FROM predictions").fetchall() == [("away", "away")]
+
+
+def test_upsampling_adds_what_the_named_query_shows_from_the_training_fold_alone(lake, monkeypatch):
+    splits, train = [], trainer.train
+    monkeypatch.setattr(
+        trainer, "train", lambda own, *rest, **options: splits.extend(own) or train(own, *rest, **options)
+    )
+    patients = described(run(lake, grid=QUICK | {"upsampling": True, "beta": 0.9, "epochs": 1}))["patients"]
+    scores = dict(lake.sql("SELECT patient, HRD FROM labels").fetchall())
+    assert len(upsampled := [split for split in splits if len(split.extra)]) == 2
+    for split in upsampled:
+        assert set(split.extra) <= set(split.train)
+        fold = f"{HOME} AND patient IN {[patients[number][1] for number in split.train]}"
+        bins = lake.query("label_distribution", patients=fold, beta=0.9).project("low, high, added").fetchall()
+        extra = [scores[patients[number][1]] for number in split.extra]
+        assert np.histogram(extra, 7, (bins[0][0], bins[-1][1]))[0].tolist() == [added for *_, added in bins]
+
+
+def test_a_patient_in_both_training_and_an_external_set_is_refused(lake, tmp_path):
+    add_cohort(lake, tmp_path, "other", count=6, seed=2, prefix="HOME")
+    external = {"other": AWAY.replace("away", "other")}
+    with pytest.raises(InputError, match=r"HOME-00.*in both"):
+        run(lake, external=external)
+    assert described(run(lake, external=external, ids_are_local=True))["rolls"]["other"]["patients"] == 6
+    with pytest.raises(InputError, match="in both"):
+        run(lake, external={"again": HOME}, ids_are_local=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"fold": 3}, "fold is not a setting"),
+        ({"grid": {"model": "attmil"}}, "needs an extractor"),
+        ({"grid": QUICK | {"bagsize": 5}}, "Did you mean 'bag_size'"),
+        ({"grid": QUICK | {"bag_size": "some"}}, "bag_size"),
+        ({"grid": QUICK | {"similarity": "tome"}}, "similarity has no effect"),
+        ({"grid": QUICK | {"model": "clam"}}, "no model 'clam'"),
+        ({"grid": {"extractor": "c"}}, "The lake's extractors: a, b"),
+        ({"grid": QUICK | {"epochs": list(range(1, 100)), "width": list(range(2, 100))}}, "the limit is 5,000"),
+        ({"exclude": [{"modle": "sure"}]}, "Did you mean 'model'"),
+        ({"task": {"kind": "regression", "thresholds": [42]}}, '">42" or ">=42"'),
+        ({"patients": "SELECT patient, HRD AS target FROM labels"}, "cohort and patient are needed"),
+        ({"patients": "SELECT cohort, patient, HRD FROM labels"}, "AS target"),
+        ({"patients": HOME.replace("HRD", "hospital")}, "not numbers"),
+        ({"patients": HOME.replace("HRD", "7")}, "same target"),
+        ({"patients": HOME.replace("HRD", "unnest([1, 2])")}, "several rows that disagree"),
+        ({"patients": HOME.replace("home", "hom")}, "gives no rows"),
+        ({"patients": "SELEC 1"}, "syntax error"),
+        ({"slides": "stain = 'HE'"}, "slides in s"),
+        ({"group_by": "city"}, "Check group_by"),
+        ({"group_by": "hospital", "folds": 9}, "cannot be split 9 ways"),
+        ({"split": [8, 1, 1]}, "not both"),
+    ],
+)
+def test_a_wrong_study_is_refused_with_its_cause(template, changes, message):
+    with pytest.raises(InputError, match=message):
+        slidelake.open(template).dry_run(STUDY | changes)
