@@ -1,5 +1,6 @@
 """K-means over each patient's patches, several patients at a time."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -16,15 +17,18 @@ _BATCH_VALUES = {"cpu": 1 << 20, "cuda": 1 << 29}
 def cluster_patients(patients: Iterable[np.ndarray], k: int, device: torch.device) -> Iterator[np.ndarray]:
     """The cluster of each patch. Seeded: the same patches always get the same clusters."""
     batch: list[np.ndarray] = []
+    largest = 0
     for vectors in patients:
-        batch.append(vectors)
-        if len(batch) * max(it.size for it in batch) >= _BATCH_VALUES[device.type]:
+        largest = max(largest, vectors.size)
+        if (len(batch) + 1) * largest > _BATCH_VALUES[device.type]:  # all are padded to the largest
             yield from _cluster(batch, k, device)
-            batch = []
+            batch, largest = [], vectors.size
+        batch.append(vectors)
     yield from _cluster(batch, k, device)
 
 
 def _cluster(batch: list[np.ndarray], k: int, device: torch.device) -> Iterator[np.ndarray]:
+    """A patient with up to k patches has a cluster for each."""
     large = [torch.tensor(vectors, device=device) for vectors in batch if len(vectors) > k]
     if large:
         mask = pad_sequence([torch.ones(len(it), dtype=torch.bool, device=device) for it in large], batch_first=True)
@@ -34,28 +38,42 @@ def _cluster(batch: list[np.ndarray], k: int, device: torch.device) -> Iterator[
 
 
 def kmeans(points: Tensor, mask: Tensor, k: int) -> Tensor:
-    """Lloyd's algorithm from a k-means++ start: (sets, n, dim) to (sets, n). Padding is zero."""
-    points = points - points.sum(1, keepdim=True) / mask.sum(1)[:, None, None]  # squared norms stay small
-    centres, labels = _spread_centres(points, mask, k), None
+    """Lloyd's algorithm: (sets, n, dim) to (sets, n). Padding is zero. `points` is centred in place."""
+    points -= points.sum(1, keepdim=True) / mask.sum(1)[:, None, None]  # squared norms stay small
+    centres, labels = _spread_centres(points, mask, k), torch.full(mask.shape, -1, device=points.device)
+    sums, sizes = torch.zeros_like(centres), points.new_zeros(len(points), k, 1)
+    clusters = torch.arange(k, device=points.device)[:, None]
     for _ in range(_ITERATIONS):
         nearest = torch.baddbmm(centres.square().sum(-1)[:, None], points, centres.mT, alpha=-2).argmin(-1)
-        if labels is not None and torch.equal(nearest, labels):
+        nearest = torch.where(mask, nearest, -1)
+        # Few points move after the first passes, and only those change the sums.
+        moved = (nearest != labels).any(0).nonzero()[:, 0]
+        if not len(moved):
             break
-        labels = nearest
-        members = points.new_zeros(*mask.shape, k).scatter_(2, labels[..., None], mask[..., None].float())
-        sizes = members.sum(1)[..., None]
-        centres = torch.where(sizes > 0, members.mT @ points / sizes, centres)
-    assert labels is not None
+        if 2 * len(moved) > mask.shape[1]:
+            moved = slice(None)  # type: ignore[assignment]  # cheaper than copying them
+        change = (nearest[:, None, moved] == clusters).float() - (labels[:, None, moved] == clusters).float()
+        sums += change @ points[:, moved]
+        sizes += change.sum(-1, keepdim=True)
+        centres, labels = torch.where(sizes > 0, sums / sizes, centres), nearest
     return labels
 
 
 def _spread_centres(points: Tensor, mask: Tensor, k: int) -> Tensor:
-    sets, norms = torch.arange(len(points), device=points.device), points.square().sum(-1)
-    # The largest weight ÷ exponential draw is a draw by weight.
-    waits = -uniform(torch.zeros((), dtype=torch.int32, device=points.device), 0, k, points.shape[1]).log()
+    """Greedy k-means++: draw a few points by their squared distance from the centres so far, and keep the best."""
+    sets, last = torch.arange(len(points), device=points.device), mask.sum(1, keepdim=True) - 1
+    norms = torch.linalg.vector_norm(points, dim=-1).square()
+    chances = uniform(torch.zeros((), dtype=torch.int32, device=points.device), 0, k, 2 + int(math.log(k)))
     gaps, centres = mask.float(), []
-    for number, wait in enumerate(waits):
-        centres.append(centre := points[sets, (gaps / wait).argmax(1)])
-        gap = (norms - 2 * (points @ centre[..., None])[..., 0] + centre.square().sum(-1, keepdim=True)).clamp(min=0)
-        gaps = torch.minimum(gaps, gap) if number else gap * mask
+    for number, chance in enumerate(chances):
+        running = gaps.double().cumsum(1)
+        drawn = torch.minimum(torch.searchsorted(running, chance * running[:, -1:]), last)
+        candidates, own_norms = points[sets[:, None], drawn], norms.gather(1, drawn)
+        distances = torch.baddbmm(norms[:, None] + own_norms[..., None], candidates, points.mT, alpha=-2).clamp(min=0)
+        remaining = torch.minimum(distances, gaps[:, None]) if number else distances * mask[:, None]
+        # Two points that are each other's only neighbours tie exactly, and rounding must not choose between them.
+        totals = remaining.sum(-1)
+        best = (totals <= 1.0001 * totals.amin(-1, keepdim=True)).int().argmax(-1)
+        gaps = remaining[sets, best]
+        centres.append(candidates[sets, best])
     return torch.stack(centres, dim=1)

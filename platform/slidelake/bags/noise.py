@@ -9,13 +9,21 @@ from torch import Tensor
 
 def mix(values: Tensor) -> Tensor:
     """Wellons's `lowbias32` permutation of int32."""
-    values = (values ^ ((values >> 16) & 0xFFFF)) * 0x7FEB352D
-    values = (values ^ ((values >> 15) & 0x1FFFF)) * (0x846CA68B - 2**32)
-    return values ^ ((values >> 16) & 0xFFFF)
+    values = _fold(values, 16).mul_(0x7FEB352D)
+    values = _fold(values, 15).mul_(0x846CA68B - 2**32)
+    return _fold(values, 16)
+
+
+def _fold(values: Tensor, bits: int) -> Tensor:
+    """x ^ (x >> bits), as if unsigned."""
+    shifted = values >> bits
+    shifted &= (1 << 32 - bits) - 1
+    shifted ^= values
+    return shifted
 
 
 def spawn(keys: Tensor, stream: int, count: int) -> Tensor:
-    """`count` new keys for each key, along a new last axis. Each use of randomness has its own `stream`."""
+    """`count` new keys for each key, on a new last axis. Each use of randomness has its own `stream`, below 1021."""
     index = torch.arange(count, dtype=torch.int32, device=keys.device)
     return mix(keys[..., None] + mix(index * 1021 + (stream + 1)))
 

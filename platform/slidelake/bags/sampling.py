@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from slidelake.bags.noise import uniform
 from slidelake.bags.settings import Bagging
@@ -21,6 +22,12 @@ def weighted_counts(sizes: np.ndarray, bag_size: int) -> np.ndarray:
     while counts.sum() > bag_size and counts.max() > 1:
         counts[np.where(counts > 1, quota - counts, np.inf).argmin()] -= 1
     return counts
+
+
+def _by_cluster(labels: np.ndarray) -> np.ndarray:
+    """A patient's patches, cluster after cluster, shuffled within each."""
+    shuffled = np.random.default_rng(0).permutation(len(labels)).astype(np.int32)
+    return shuffled[np.argsort(labels[shuffled], kind="stable")]
 
 
 class Sampler:
@@ -41,9 +48,7 @@ class Sampler:
         sizes = np.stack([np.bincount(it, minlength=bagging.k or 1) for it in labels])
         self._sizes = torch.from_numpy(sizes).to(device)
         self._counts = torch.from_numpy(np.stack([weighted_counts(it, self._size) for it in sizes])).to(device)
-        # Each patient's patches by cluster, shuffled within it.
-        order = [np.lexsort([np.random.default_rng(0).random(len(it)), it]).astype(np.int32) for it in labels]
-        self._order = torch.from_numpy(np.concatenate(order)).to(device)
+        self._order = torch.from_numpy(np.concatenate([_by_cluster(it) for it in labels])).to(device)
 
     def rows(self, patients: Tensor, keys: Tensor, width: int) -> tuple[Tensor, Tensor]:
         """For each of `patients`, `width` rows of the pool and which of them are real."""
@@ -57,14 +62,17 @@ class Sampler:
         return torch.where(totals <= self._size, own, drawn.sort().values), mask
 
     def _draw(self, patients: Tensor, keys: Tensor, slots: Tensor) -> Tensor:
-        """A cluster is cut into as many stretches as it gives patches, from a random start; each gives one."""
+        """A place in `_by_cluster` for each slot, none twice, without looking at the patches that are not drawn.
+
+        A cluster is cut into as many stretches as it gives patches, from a random start, and each gives one.
+        """
         sizes, counts = self._sizes[patients], self._cluster_counts(patients, keys)
         ends = counts.cumsum(-1)
         cluster = torch.searchsorted(ends, slots.expand(len(ends), -1).contiguous(), right=True)
         cluster = cluster.clamp(max=sizes.shape[1] - 1)
         size, count = sizes.gather(1, cluster).clamp(min=1), counts.gather(1, cluster).clamp(min=1)
-        rank = slots - (ends - counts).gather(1, cluster)
-        low, high = rank * size // count, (rank + 1) * size // count
+        stretch = slots - (ends - counts).gather(1, cluster)
+        low, high = stretch * size // count, (stretch + 1) * size // count
         turn = (uniform(keys, 1, sizes.shape[1]).double() * sizes).long().gather(1, cluster)
         within = low + (uniform(keys, 2, len(slots)).double() * (high - low)).long()
         return (sizes.cumsum(-1) - sizes).gather(1, cluster) + (within + turn) % size
@@ -73,14 +81,25 @@ class Sampler:
         sizes, counts = self._sizes[patients], self._counts[patients]
         k = sizes.shape[1]
         if self._sampling == "clustered_random":
-            # Clusters race to fill the slots, as Poisson processes that stop when their cluster is used up.
-            arrivals = -uniform(keys, 3, k, self._size).log().cumsum(-1)
-            taken = torch.arange(self._size, device=keys.device)
-            arrivals = torch.where(taken < sizes[..., None], arrivals.roll(1, -1) * (taken > 0), torch.inf)
-            first = arrivals.flatten(1).topk(self._size, largest=False, sorted=False).indices // self._size
-            counts = torch.zeros_like(sizes).scatter_add_(1, first, torch.ones_like(first))
+            counts = _random_counts(sizes, keys, self._size)
         if self._size < k:  # too few slots for every cluster: one patch each, from clusters drawn by size
-            chosen = (sizes / -uniform(keys, 4, k).log()).topk(self._size).indices
+            chosen = (sizes / _waits(keys, 4, k)).topk(self._size).indices
             crowded = (sizes > 0).sum(-1, keepdim=True) > self._size
             counts = torch.where(crowded, torch.zeros_like(sizes).scatter_(1, chosen, 1), counts)
         return counts
+
+
+def _random_counts(sizes: Tensor, keys: Tensor, bag_size: int) -> Tensor:
+    """One from each cluster, and then each slot to any cluster that has patches left, with equal chances.
+
+    That is a race: each cluster offers a patch at once, and another after every random wait. The first offers win.
+    """
+    times = F.pad(_waits(keys, 3, sizes.shape[1], bag_size - 1).cumsum(-1), (1, 0))
+    times.masked_fill_(torch.arange(bag_size, device=keys.device) >= sizes[..., None], torch.inf)
+    winners = times.flatten(1).topk(bag_size, largest=False, sorted=False).indices // bag_size
+    return torch.zeros_like(sizes).scatter_add_(1, winners, torch.ones_like(winners))
+
+
+def _waits(keys: Tensor, stream: int, *shape: int) -> Tensor:
+    """Exponentially distributed."""
+    return -uniform(keys, stream, *shape).log()

@@ -1,6 +1,7 @@
 """Metrics of survival predictions, weighted as in `weighted`. A higher risk means an earlier event."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -57,16 +58,25 @@ def auc_brier(weights: Array, time: Array, event: Array, incidence: Array, *, at
     """The cumulative/dynamic AUC and the Brier score of the predicted chance of an event by `at`."""
     case, control = event & (time <= at), time > at
     importance = case * censoring_weights(time, event, time) + control * censoring_weights(time, event, at)
-    auc, _ = weighted.auroc_auprc(weights * importance, case, incidence)
+    auc, _ = weighted.auroc_auprc(weights * importance, case, incidence, among=case | control)
     brier = weighted.mean(weights, importance * (case - incidence) ** 2)
     return auc, np.where(weights @ control > 0, brier, np.nan)
 
 
 def log_rank(weights: Array, time: Array, event: Array, group: Array) -> tuple[Array, Array]:
     """The p-value that `group` and the rest differ, and the ratio of their observed to expected events."""
-    totals = [weighted.by_level(weights * side, time)[0] for side in (1, group, event, event & group)]
-    everyone, inside = (part[:, ::-1].cumsum(axis=1)[:, ::-1] for part in totals[:2])
-    events, observed, part = totals[2], totals[3].sum(axis=1), inside / np.maximum(everyone, 1)
+    event_times, everybody = np.unique(time[event]), np.ones_like(event)
+
+    def from_each_event_time(among: Array, side: Literal["left", "right"] = "right") -> Array:
+        """The weight of those whose time is that one or later; with `left`, only later."""
+        latest_first, totals = weighted.running_totals(weights, -time, among)
+        return totals.take(np.searchsorted(latest_first, -event_times, side), axis=1)
+
+    everyone, events = (
+        from_each_event_time(everybody),
+        from_each_event_time(event) - from_each_event_time(event, "left"),
+    )
+    observed, part = weights @ (1.0 * (event & group)), from_each_event_time(group) / np.maximum(everyone, 1)
     expected, total = (events * part).sum(axis=1), events.sum(axis=1)
     variance = (events * part * (1 - part) * (everyone - events) / np.maximum(everyone - 1, 1)).sum(axis=1)
     chi_square = weighted.ratio((observed - expected) ** 2, variance)

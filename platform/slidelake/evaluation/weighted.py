@@ -4,9 +4,13 @@
 resample's. A value that is undefined under a weighting is NaN.
 """
 
+from typing import Literal
+
 import numpy as np
 
 Array = np.ndarray
+
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:
@@ -17,10 +21,6 @@ def mean(weights: Array, values: Array) -> Array:
     return ratio(weights @ values, weights.sum(axis=1))
 
 
-def share(weights: Array, hits: Array, among: Array) -> Array:
-    return ratio(weights @ (hits & among).astype(float), weights @ among.astype(float))
-
-
 def by_level(weights: Array, values: Array) -> tuple[Array, Array]:
     """The weight at each distinct value, ascending, and each patient's level."""
     order = np.argsort(values, kind="stable")
@@ -29,24 +29,37 @@ def by_level(weights: Array, values: Array) -> tuple[Array, Array]:
     return ordered if len(starts) == len(order) else np.add.reduceat(ordered, starts, axis=1), levels[order.argsort()]
 
 
-def auroc_auprc(weights: Array, positive: Array, scores: Array) -> tuple[Array, Array]:
-    hits, misses = (by_level(weights * side, -scores)[0] for side in (positive, ~positive))
-    found, false = hits.cumsum(axis=1), misses.cumsum(axis=1)
-    auroc = ratio(np.einsum("ij,ij->i", misses, found - hits / 2), found[:, -1] * false[:, -1])
-    precision = found / np.maximum(found + false, 1e-300)
-    return auroc, ratio(np.einsum("ij,ij->i", hits, precision), found[:, -1] * (false[:, -1] > 0))
+def running_totals(weights: Array, values: Array, among: Array) -> tuple[Array, Array]:
+    """Of the patients `among`: their values, ascending, and in column i the weight of the first i."""
+    order = np.flatnonzero(among)[np.argsort(values[among], kind="stable")]
+    totals = np.zeros((len(weights), len(order) + 1))
+    np.cumsum(weights.take(order, axis=1), axis=1, out=totals[:, 1:])
+    return values[order], totals
 
 
-def decisions(weights: Array, positive: Array, called: Array, among: Array | None = None) -> dict[str, Array]:
-    among = np.ones_like(positive) if among is None else among
-    recall, specificity = share(weights, called, positive & among), share(weights, ~called, ~positive & among)
-    sizes = weights @ ((positive & among).astype(float) + (called & among))
+def auroc_auprc(weights: Array, positive: Array, scores: Array, among: Array | bool = True) -> tuple[Array, Array]:
+    """The second is the average precision. Both are sums over the positive patients, highest score first."""
+    hit_scores, hits = running_totals(weights, -scores, positive & among)
+    miss_scores, misses = running_totals(weights, -scores, ~positive & among)
+    own, positives, negatives = np.diff(hits), hits[:, -1], misses[:, -1]
+    # For each positive: the negatives that score higher, those that score no lower, and the positives that do.
+    above, down_to = (misses.take(np.searchsorted(miss_scores, hit_scores, side), axis=1) for side in _SIDES)
+    found = hits.take(np.searchsorted(hit_scores, hit_scores, "right"), axis=1)
+    auroc = 1 - ratio(np.einsum("ij,ij->i", own, above + down_to), 2 * positives * negatives)
+    precision = found / np.maximum(found + down_to, 1e-300)
+    return auroc, ratio(np.einsum("ij,ij->i", own, precision), positives * (negatives > 0))
+
+
+def decisions(weights: Array, positive: Array, called: Array, among: Array | bool = True) -> dict[str, Array]:
+    cells = [truth & call & among for truth in (positive, ~positive) for call in (called, ~called)]
+    found, missed, false_alarms, cleared = (weights @ np.column_stack(cells).astype(float)).T
+    recall, specificity = ratio(found, found + missed), ratio(cleared, cleared + false_alarms)
     return {
-        "accuracy": share(weights, positive == called, among),
+        "accuracy": ratio(found + cleared, found + missed + false_alarms + cleared),
         "balanced_accuracy": (recall + specificity) / 2,
         "recall": recall,
-        "precision": share(weights, positive, called & among),
-        "f1": ratio(2 * weights @ (positive & called & among).astype(float), sizes),
+        "precision": ratio(found, found + false_alarms),
+        "f1": ratio(2 * found, 2 * found + missed + false_alarms),
     }
 
 

@@ -9,6 +9,9 @@ from slidelake.bags.bag import Bag
 from slidelake.bags.noise import uniform
 from slidelake.settings import Settings
 
+NEVER = -1e30
+"""The logit of what must get no attention: finite, so that a row of nothing else gives no NaN."""
+
 
 class Pooled(NamedTuple):
     embedding: Tensor
@@ -45,14 +48,18 @@ class Dropout(Random):
         self.rate = rate
 
     def forward(self, values: Tensor, keys: Tensor) -> Tensor:
+        """`keys` has one for each of the values' first axis."""
         if not self.training or not self.rate:
             return values
         return values * ((uniform(keys, self.stream, *values.shape[1:]) > self.rate) / (1 - self.rate))
 
 
 def masked_softmax(logits: Tensor, mask: Tensor) -> Tensor:
-    """Over the last axis. A row with nothing to attend to is uniform rather than NaN."""
-    return torch.where(mask, logits, -1e30).softmax(-1)
+    return torch.where(mask, logits, NEVER).softmax(-1)
+
+
+def normalised(weights: Tensor) -> Tensor:
+    return weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
 
 
 def weighted_sum(weights: Tensor, tokens: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 Patches are put in Z-order and cut into windows, which are merged and encoded separately: the cost is linear.
 """
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -12,18 +12,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from slidelake.bags.bag import Bag
-from slidelake.bags.noise import uniform
-from slidelake.models.base import Random
-from slidelake.models.similarity import BipartiteMerge, Similarity, SoftMerge, pair_means
+from slidelake.models.base import NEVER, weighted_sum
+from slidelake.models.multi_query import HEADS, Block, Mix
+from slidelake.models.parts import in_parts
+from slidelake.models.positions import FuzzyPositions, flat_rows, take, z_order
+from slidelake.models.similarity import BipartiteMerge, Merged, Similarity, SoftMerge, pair_means
 from slidelake.settings import Settings
-
-_HEADS, _GRID, _Z_BITS = 8, 32, 12
-_WINDOWS_AT_ONCE = {"cpu": 8, "cuda": 256}
 
 
 class Merging(Settings):
     similarity: Similarity = "cosine"
-    merge_width: int = Field(256, ge=8, le=4096, multiple_of=_HEADS)
+    merge_width: int = Field(256, ge=8, le=4096, multiple_of=HEADS)
     window: int = Field(512, ge=2, le=4096, multiple_of=2)
     blocks: int = Field(2, ge=0, le=48)
     """Algorithm 1's N."""
@@ -48,124 +47,65 @@ class MergingEncoder(nn.Module):
         self.settings, width = settings, settings.merge_width
         self.project = nn.Linear(dim, width)
         self.position = FuzzyPositions(width) if settings.positions else None
-        tome = settings.similarity == "tome"
-        self.merge = BipartiteMerge(width) if tome else SoftMerge(settings.similarity, width)
+        self.merge = BipartiteMerge(width) if settings.similarity == "tome" else SoftMerge(settings.similarity, width)
         self.after_merge = Block(width, residual=True)
         self.cls = nn.Parameter(0.02 * torch.randn(width)) if settings.readout == "cls" else None
-        self.mix_norm, self.mix_attention, self.mix_linear = (
-            nn.LayerNorm(width),
-            MultiQuery(width),
-            nn.Linear(width, width),
-        )
+        self.mix = Mix(width)
         self.blocks = nn.ModuleList(Block(width, residual=settings.residual) for _ in range(settings.blocks))
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, bag: Bag) -> Encoded:
-        (bags, n), tokens = bag.mask.shape, self.project(bag.features)
-        order = torch.arange(n, device=tokens.device).expand(bags, -1)
-        if self.position:
-            order = z_order(bag)
-            tokens = tokens + self.position(bag)
+    def forward(self, bag: Bag, standardise: Callable[[Tensor], Tensor]) -> Encoded:
+        """`standardise` is applied here, a few windows at a time, so that the whole bag is never held as float32."""
+        bags, n = bag.mask.shape
+        order = z_order(bag) if self.position else torch.arange(n, device=bag.mask.device).expand(bags, n)
         window = min(self.settings.window, n + n % 2)
+        # (all the bags' windows, window): which patch lies where, and which are real.
+        rows, mask = (F.pad(it, (0, -n % window)).reshape(-1, window) for it in (flat_rows(order), bag.mask))
+        places = self.position.places(bag) if self.position else bag.positions
+        layers: list[Any] = [self.mix, *self.blocks] * self.settings.iterations
 
-        def windows(values: Tensor) -> Tensor:
-            ordered = values.gather(1, order[..., None].expand_as(values))
-            return F.pad(ordered, (0, 0, 0, -n % window)).reshape(-1, window, values.shape[-1])
+        def merge(mask: Tensor, rows: Tensor) -> Merged:
+            tokens = self.project(standardise(take(bag.features, rows)))
+            return self.merge(tokens + self.position(take(places, rows)) if self.position else tokens, mask)
 
-        mask, step = windows(bag.mask[..., None])[..., 0], _WINDOWS_AT_ONCE[tokens.device.type]
-        inputs = list(zip(windows(tokens).split(step), mask.split(step), strict=True))
-        encoded, sizes = (torch.cat(side) for side in zip(*(self._encode(*part) for part in inputs), strict=True))
-        positions = pair_means(windows(bag.positions), mask)[0]
-        if self.cls is not None:
-            encoded, sizes, positions = encoded[:, :1], sizes.sum(1, keepdim=True), positions[:, :1]
+        def encode(mask: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            merged = merge(mask, rows)
+            tokens, _ = self._transform(merged, layers)
+            if self.cls is None:
+                return self.norm(tokens), merged.sizes
+            return self.norm(tokens[:, :1]), merged.sizes.sum(1, keepdim=True)
+
+        def share_out(mask: Tensor, rows: Tensor, values: Tensor) -> tuple[Tensor]:
+            merged = merge(mask, rows)
+            if self.cls is not None:  # its value goes to the tokens that it last attended to
+                tokens, bias = self._transform(merged, layers[:-1])
+                values = values * layers[-1].attention.of_first_token(layers[-1].norm(tokens), bias)
+            return (self.merge.share_out(values, merged, mask),)
+
+        def by_bag(values: Tensor) -> Tensor:
+            return values.reshape(bags, -1, *values.shape[2:])
+
+        tokens, sizes = map(by_bag, in_parts(encode, mask, rows, patches_per_row=window))
+        shares = sizes / sizes.sum(1, keepdim=True)
+        if self.cls is None:
+            encoded = Bag(tokens, sizes > 0, by_bag(pair_means(take(bag.positions, rows), mask)[0]), bag.keys)
+        else:  # one token, in which a part-filled window counts for less
+            encoded = Bag(weighted_sum(shares, tokens)[:, None], bag.mask[:, :1], bag.positions[:, :1], bag.keys)
 
         def trace(values: Tensor) -> Tensor:
-            shares = [
-                self._trace(*part, own)
-                for part, own in zip(inputs, values.reshape(len(mask), -1).split(step), strict=True)
-            ]
-            return torch.cat(shares).reshape(bags, -1).gather(1, order.argsort())
+            values = values if self.cls is None else values * shares
+            (shared,) = in_parts(share_out, mask, rows, values.reshape(len(mask), -1), patches_per_row=window)
+            return by_bag(shared).gather(1, order.argsort())
 
-        parts = (part.reshape(bags, -1, *part.shape[2:]) for part in (encoded, sizes > 0, positions))
-        return Encoded(Bag(*parts, keys=bag.keys), trace)  # type: ignore[misc]
+        return Encoded(encoded, trace)
 
-    def _encode(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, sizes, _ = self.merge(tokens, mask)
+    def _transform(self, merged: Merged, layers: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
+        """The tokens after `layers`, led by CLS if there is one, and their attention bias."""
         # A token counts in attention as often as the patches that it stands for.
-        bias = torch.where(sizes > 0, sizes.clamp(min=1).log(), -1e30)
-        tokens = self.after_merge(tokens, bias)
+        bias = torch.where(merged.sizes > 0, merged.sizes.clamp(min=1).log(), NEVER)
+        tokens = self.after_merge(merged.tokens, bias)
         if self.cls is not None:
             tokens, bias = torch.cat([self.cls.expand(len(tokens), 1, -1), tokens], dim=1), F.pad(bias, (1, 0))
-        for _ in range(self.settings.iterations):
-            normed = self.mix_norm(tokens)
-            tokens = tokens + self.mix_attention(normed, bias) + self.mix_linear(normed)
-            for block in self.blocks:
-                tokens = block(tokens, bias)
-        return self.norm(tokens), sizes
-
-    def _trace(self, tokens: Tensor, mask: Tensor, values: Tensor) -> Tensor:
-        if self.cls is not None:
-            return values * mask / mask.sum(1, keepdim=True).clamp(min=1)
-        _, sizes, weights = self.merge(tokens, mask)
-        weighted = (values[:, None] @ weights)[:, 0]
-        if isinstance(self.merge, BipartiteMerge):
-            return weighted
-        return (weighted + (values / sizes.clamp(min=1)).repeat_interleave(2, dim=1) * mask) / 2
-
-
-def z_order(bag: Bag) -> Tensor:
-    """Indices that run through each slide along a Morton curve, with the padding last."""
-    slide, x, y = bag.positions.unbind(-1)
-    bits = torch.arange(_Z_BITS, device=x.device)
-    across, down = ((((axis * (2**_Z_BITS - 1)).round().long()[..., None] >> bits) & 1) for axis in (x, y))
-    code = ((across + 2 * down) * 4**bits).sum(-1) + slide.long() * 4**_Z_BITS
-    return torch.where(bag.mask, code, 2**62).argsort(stable=True)
-
-
-class FuzzyPositions(Random):
-    """A learned table, read bilinearly at each patch's place; in training, up to half a cell away from it."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.table = nn.Parameter(0.02 * torch.randn(_GRID * _GRID, width))
-
-    def forward(self, bag: Bag) -> Tensor:
-        place = bag.positions[..., 1:] * (_GRID - 1)
-        if self.training:
-            place = (place + uniform(bag.keys, self.stream, *place.shape[1:]) - 0.5).clamp(0, _GRID - 1)
-        low = place.floor().clamp(max=_GRID - 2)
-        (right, down), first = (place - low)[..., None].unbind(-2), (low[..., 1] * _GRID + low[..., 0]).long()
-        upper, lower = (
-            torch.lerp(F.embedding(row, self.table), F.embedding(row + 1, self.table), right)
-            for row in (first, first + _GRID)
-        )
-        return torch.lerp(upper, lower, down)
-
-
-class MultiQuery(nn.Module):
-    """Attention in which all the query heads share one key and one value (Shazeer, 2019)."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.query, self.key_value = nn.Linear(width, width), nn.Linear(width, 2 * width // _HEADS)
-        self.out = nn.Linear(width, width)
-
-    def forward(self, tokens: Tensor, bias: Tensor) -> Tensor:
-        k, v = self.key_value(tokens).chunk(2, dim=-1)
-        q = self.query(tokens).reshape(len(tokens), -1, k.shape[-1])  # the heads, as more queries
-        mixed = F.scaled_dot_product_attention(q[:, None], k[:, None], v[:, None], bias[:, None, None])
-        return self.out(mixed.reshape(tokens.shape))
-
-
-class Block(nn.Module):
-    def __init__(self, width: int, *, residual: bool) -> None:
-        super().__init__()
-        self.residual, self.norm, self.attention = residual, nn.LayerNorm(width), MultiQuery(width)
-        self.ffn = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width)
-        )
-
-    def forward(self, tokens: Tensor, bias: Tensor) -> Tensor:
-        attended = self.attention(self.norm(tokens), bias)
-        tokens = tokens + attended if self.residual else attended
-        return tokens + self.ffn(tokens) if self.residual else self.ffn(tokens)
+        for layer in layers:
+            tokens = layer(tokens, bias)
+        return tokens, bias

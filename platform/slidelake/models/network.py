@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from slidelake.bags.bag import Bag
 from slidelake.models.attmil import AttMIL
-from slidelake.models.base import Aggregator, Pooled, Random
+from slidelake.models.base import Aggregator, Random
 from slidelake.models.linear import Mean
-from slidelake.models.merging import Merging, MergingEncoder
+from slidelake.models.merging import Encoded, Merging, MergingEncoder
 from slidelake.models.pathohr import PathoHR
 from slidelake.models.sure import SuRe
 from slidelake.models.tangle import Tangle
 
 MODELS: dict[str, Any] = {"attmil": AttMIL, "sure": SuRe, "pathohr": PathoHR, "tangle": Tangle, "linear": Mean}
-_FIRST_STREAM = 16  # those below are for sampling and pretraining
+_FIRST_STREAM = 16  # those below are for sampling, the training loop, pretraining and patches' own keys
 
 
 class Network(nn.Module):
@@ -42,16 +42,18 @@ class Network(nn.Module):
 
     def forward(self, bag: Bag) -> tuple[Tensor, Tensor]:
         """The head's outputs, (bags, outputs), and the embedding that it read."""
-        bag = self._standardised(bag)
-        embedding = self.aggregator(self.encoder(bag).bag if self.encoder else bag).embedding
+        embedding = self.aggregator(self._encoded(bag).bag).embedding
         return self.head(embedding), embedding
 
     def attention(self, bag: Bag) -> Tensor:
         """Each patch's share of the embedding, (bags, patches), traced back through any merging."""
-        bag = self._standardised(bag)
-        encoded = self.encoder(bag) if self.encoder else None
-        pooled: Pooled = self.aggregator(encoded.bag if encoded else bag)
-        return encoded.trace(pooled.attention) if encoded else pooled.attention
+        encoded = self._encoded(bag)
+        return encoded.trace(self.aggregator(encoded.bag).attention)
 
-    def _standardised(self, bag: Bag) -> Bag:
-        return bag._replace(features=torch.addcmul(self.shift, bag.features.to(self.scale.dtype), self.scale))
+    def _encoded(self, bag: Bag) -> Encoded:
+        if self.encoder:
+            return self.encoder(bag, self._standardised)
+        return Encoded(bag._replace(features=self._standardised(bag.features)), trace=lambda values: values)
+
+    def _standardised(self, features: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, features.to(self.scale.dtype), self.scale)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from slidelake.models.base import masked_softmax
+from slidelake.models.base import masked_softmax, weighted_sum
 
 Similarity = Literal["pooled", "euclidean", "cosine", "attention", "semantic", "tome"]
 
@@ -33,19 +33,31 @@ class SoftMerge(nn.Module):
     def __init__(self, similarity: Similarity, width: int) -> None:
         super().__init__()
         self.similarity = similarity
-        if similarity == "semantic":
-            maps = [nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, width)) for _ in "qkv"]
-        else:
-            maps = [nn.Sequential(nn.Linear(width, width)) for _ in ("qkv" if similarity == "attention" else "q")]
-        self.maps = nn.ModuleList(maps)
+
+        def projection() -> nn.Module:
+            if similarity == "semantic":
+                return nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, width))
+            return nn.Linear(width, width)
+
+        # One each for q, k and v, or one that they share.
+        self.maps = nn.ModuleList(projection() for _ in range(3 if similarity in ("attention", "semantic") else 1))
         if similarity in ("euclidean", "cosine", "attention"):
             self.log_temperature = nn.Parameter(torch.tensor(math.log(10 if similarity == "cosine" else 1)))
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Merged:
-        pooled, sizes = pair_means(tokens, mask)
-        q, *others = self.maps[0](pooled), *(project(tokens) for project in self.maps[1:] or self.maps)
-        weights = masked_softmax(self._logits(q, others[0]), mask[:, None])
-        return Merged(q + weights @ others[-1], sizes, weights)
+        if len(self.maps) == 1:  # it is linear, so the mean of two keys is their query
+            k = v = self.maps[0](tokens)
+            q, sizes = pair_means(k, mask)
+        else:
+            pooled, sizes = pair_means(tokens, mask)
+            q, k, v = self.maps[0](pooled), self.maps[1](tokens), self.maps[2](tokens)
+        weights = masked_softmax(self._logits(q, k), mask[:, None])
+        return Merged(q + weights @ v, sizes, weights)
+
+    def share_out(self, values: Tensor, merged: Merged, mask: Tensor) -> Tensor:
+        """From a value per merged token to one per patch: half by similarity, and half to its own two patches."""
+        own = (values / merged.sizes.clamp(min=1)).repeat_interleave(2, dim=1) * mask
+        return (weighted_sum(values, merged.weights) + own) / 2
 
     def _logits(self, q: Tensor, k: Tensor) -> Tensor:
         temperature = self.log_temperature.exp() if hasattr(self, "log_temperature") else 1.0
@@ -74,3 +86,6 @@ class BipartiteMerge(nn.Module):
         sizes = members.sum(-1)
         weights = members / sizes.clamp(min=1)[..., None]
         return Merged(self.project(weights @ tokens), sizes, weights)
+
+    def share_out(self, values: Tensor, merged: Merged, mask: Tensor) -> Tensor:
+        return weighted_sum(values, merged.weights)

@@ -3,11 +3,15 @@
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from slidelake.bags.bag import Bag
-from slidelake.models.base import Aggregator, Dropout, Pooled, masked_softmax, weighted_sum
+from slidelake.bags.noise import spawn
+from slidelake.models.base import Aggregator, Dropout, Pooled, masked_softmax, normalised, weighted_sum
+from slidelake.models.parts import in_parts
 from slidelake.settings import Settings
+
+_PATCH_STREAM = 9
 
 
 class TangleOptions(Settings):
@@ -29,18 +33,23 @@ class Tangle(Aggregator):
             nn.Sequential(nn.Linear(inputs, self.width), nn.LayerNorm(self.width), nn.GELU())
             for inputs in (dim, self.width)
         )
-        self.dropouts = nn.ModuleList(map(Dropout, (0.1, 0.1, 0.25, 0.25)))
+        self.dropouts = nn.ModuleList(Dropout(0.1) for _ in self.layers)
+        self.content_dropout, self.gate_dropout = Dropout(0.25), Dropout(0.25)
         self.gates, self.score = nn.Linear(self.width, 2 * gate), nn.Linear(gate, 1)
 
     def forward(self, bag: Bag) -> Pooled:
-        tokens = bag.features
-        for layer, dropout in zip(self.layers, self.dropouts, strict=False):
-            tokens = dropout(layer(tokens), bag.keys)
-        content, gate = self.gates(tokens).chunk(2, dim=-1)
-        gated = self.dropouts[2](content.tanh(), bag.keys) * self.dropouts[3](gate.sigmoid(), bag.keys)
-        scores = self.score(gated).squeeze(-1)
+        keys = spawn(bag.keys, _PATCH_STREAM, bag.mask.shape[1])
+        each = in_parts(self._each_patch, keys.flatten(), bag.features.flatten(0, 1))
+        tokens, scores = (it.unflatten(0, bag.mask.shape) for it in each)
         if self.pooling == "softmax":
             weights = masked_softmax(scores, bag.mask)
         else:
             weights = scores.sigmoid() * bag.mask / bag.mask.sum(-1, keepdim=True)
-        return Pooled(weighted_sum(weights, tokens), weights / weights.sum(-1, keepdim=True).clamp(min=1e-30))
+        return Pooled(weighted_sum(weights, tokens), normalised(weights))
+
+    def _each_patch(self, keys: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        for layer, dropout in zip(self.layers, self.dropouts, strict=True):
+            tokens = dropout(layer(tokens), keys)
+        content, gate = self.gates(tokens).chunk(2, dim=-1)
+        gated = self.content_dropout(content.tanh(), keys) * self.gate_dropout(gate.sigmoid(), keys)
+        return tokens, self.score(gated).squeeze(-1)

@@ -1,5 +1,7 @@
 """Two or more classes."""
 
+from collections import Counter
+from decimal import Decimal
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -7,7 +9,7 @@ import pyarrow as pa
 from pydantic import field_validator
 from torch import Tensor
 
-from slidelake.errors import InputError, some
+from slidelake.errors import InputError, counted, some
 from slidelake.evaluation import weighted
 from slidelake.tasks.base import Array, Calibration, Columns, Labelled, Task, column
 
@@ -17,7 +19,9 @@ MAX_CLASSES = 100
 def _as_text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, float | Decimal):
+        return str(float(value)).removesuffix(".0")
+    return str(value)
 
 
 class Classification(Task):
@@ -32,7 +36,12 @@ class Classification(Task):
     @field_validator("classes", mode="before")
     @classmethod
     def _texts(cls, given: Any) -> Any:
-        return tuple(map(_as_text, given)) if isinstance(given, list) else given
+        if not isinstance(given, list | tuple):
+            return given
+        texts = tuple(map(_as_text, given))
+        if len(texts) == 1 or len(set(texts)) < len(texts):
+            raise ValueError("list two or more, each once")
+        return texts
 
     @property
     def width(self) -> int:
@@ -48,20 +57,23 @@ class Classification(Task):
         classes = self.classes or found
         if not 2 <= len(classes) <= MAX_CLASSES:
             raise InputError(
-                f"its target has {len(classes):,} values ({some(classes)}), and classification takes 2 to "
+                f"its target has {counted(len(classes), 'value')} ({some(classes)}), and classification takes 2 to "
                 f"{MAX_CLASSES}. Check the query, or use `kind: regression`"
             )
-        if alike := [it for it in found if sum(it.casefold() == other.casefold() for other in {*found, *classes}) > 1]:
+        spellings = Counter(it.casefold() for it in {*found, *classes})
+        if alike := [it for it in dict.fromkeys([*found, *classes]) if spellings[it.casefold()] > 1]:
             raise InputError(f"its classes differ only in case ({some(alike)}). Write `lower(...) AS target`")
         codes = {name: code for code, name in enumerate(classes)}
-        targets = np.array([[np.nan if it is None else codes.get(_as_text(it), np.nan)] for it in values]).reshape(
-            -1, 1
-        )
-        why = [
-            "no target" if it is None else None if _as_text(it) in codes else f"class {it} is not among the classes"
-            for it in values
-        ]
-        return Labelled(self.model_copy(update={"classes": classes}), targets, why)
+        targets = np.full((len(values), 1), np.nan)
+        left_out: list[str | None] = [None] * len(values)
+        for patient, value in enumerate(values):
+            if value is None:
+                left_out[patient] = "no target"
+            elif (name := _as_text(value)) in codes:
+                targets[patient] = codes[name]
+            else:
+                left_out[patient] = f"class {name} is not among the classes"
+        return Labelled(self.model_copy(update={"classes": classes}), targets, left_out)
 
     def describe(self, targets: Array) -> str:
         counts = np.bincount(targets[:, 0].astype(int), minlength=self.width)

@@ -131,44 +131,31 @@ class Regression(Task):
         return calibration["origin"] + calibration["unit"] * scaled
 
     def decode(self, outputs: Array, calibration: Calibration) -> Columns:
+        """Each threshold's columns are its lower and upper cut-off, and its tuned decision point."""
         cuts = {f"cut_{it}": [*calibration["cuts"][it], calibration["tuned"][it]] for it in self.thresholds}
-        tiled = {
-            name: np.tile(it, (len(outputs), 1)) for name, it in (cuts | {"cut_range": calibration["range"]}).items()
-        }
+        cuts["cut_range"] = calibration["range"]
+        tiled = {name: np.tile(it, (len(outputs), 1)) for name, it in cuts.items()}
         return {"prediction": self._predict(outputs, calibration), **tiled}
 
     def metrics(self, weights: Array, targets: Array, columns: Columns) -> dict[str, Array]:
         target, prediction = targets[:, 0], columns["prediction"]
         found = {}
         for threshold in self.thresholds:
-            name, cuts = threshold_name(threshold), columns[f"cut_{threshold}"]
-            positive, scored = classes_at(threshold, target, cuts)
-            areas = weighted.auroc_auprc(weights * scored, positive, direction(threshold) * prediction)
-            found |= dict(zip([f"auroc_{name}", f"auprc_{name}"], areas, strict=True))
-            tuned = direction(threshold) * (prediction - cuts[:, 2]) > 0
-            for suffix, called in (("", calls(threshold, columns)), ("_tuned", tuned)):
-                decided = weighted.decisions(weights, positive, called, scored)
-                found |= {f"{key}_{name}{suffix}": decided[key] for key in ("balanced_accuracy", "recall", "precision")}
+            found |= _metrics_at(threshold, weights, target, columns)
         squares = (prediction - target) ** 2
-        low, high = columns["cut_range"].T
-        bins = np.clip((target - low) * BINS // np.maximum(high - low, 1e-300), 0, BINS - 1)[:, None] == np.arange(BINS)
-        binned = np.sqrt(weighted.ratio(weights @ (bins * squares[:, None]), weights @ bins.astype(float)))
         slope, intercept = weighted.calibration(weights, target, prediction)
-        return found | {
+        found |= {
             "pearson": weighted.pearson(weights, target, prediction),
             "spearman": weighted.spearman(weights, target, prediction),
             "rmse": np.sqrt(weighted.mean(weights, squares)),
             "mae": weighted.mean(weights, np.abs(prediction - target)),
             "calibration_slope": slope,
             "calibration_intercept": intercept,
-            "binned_rmse": weighted.ratio(np.nansum(binned, axis=1), np.isfinite(binned).sum(axis=1)),
-            **{f"binned_rmse_{number}": values for number, values in enumerate(binned.T)},
-            **(
-                {"coverage": weighted.mean(weights, 1.0 * (squares <= columns["margin"] ** 2))}
-                if "margin" in columns
-                else {}
-            ),
+            **_binned_rmse(weights, target, squares, *columns["cut_range"].T),
         }
+        if "margin" in columns:
+            found["coverage"] = weighted.mean(weights, 1.0 * (squares <= columns["margin"] ** 2))
+        return found
 
     def rows(self, targets: Array | None, columns: Columns) -> dict[str, Any]:
         """The classes are at the first threshold."""
@@ -179,3 +166,24 @@ class Regression(Task):
                 positive, scored = classes_at(threshold, targets[:, 0], columns[f"cut_{threshold}"])
                 rows["target_class"] = np.where(scored, np.where(positive, "positive", "negative"), "middle")
         return rows
+
+
+def _metrics_at(threshold: str, weights: Array, target: Array, columns: Columns) -> dict[str, Array]:
+    name, cuts, sign = threshold_name(threshold), columns[f"cut_{threshold}"], direction(threshold)
+    positive, scored = classes_at(threshold, target, cuts)
+    auroc, auprc = weighted.auroc_auprc(weights, positive, sign * columns["prediction"], among=scored)
+    found = {f"auroc_{name}": auroc, f"auprc_{name}": auprc}
+    tuned = sign * (columns["prediction"] - cuts[:, 2]) > 0
+    for suffix, called in (("", calls(threshold, columns)), ("_tuned", tuned)):
+        decided = weighted.decisions(weights, positive, called, scored)
+        found |= {f"{key}_{name}{suffix}": decided[key] for key in ("balanced_accuracy", "recall", "precision")}
+    return found
+
+
+def _binned_rmse(weights: Array, target: Array, squares: Array, low: Array, high: Array) -> dict[str, Array]:
+    """In equal bins over the training range, the outer two open-ended; and the mean over those that hold anyone."""
+    own_bin = np.clip((target - low) * BINS // np.maximum(high - low, 1e-300), 0, BINS - 1)
+    members = 1.0 * (own_bin[:, None] == np.arange(BINS))
+    each = np.sqrt(weighted.ratio(weights @ (members * squares[:, None]), weights @ members))
+    overall = weighted.ratio(np.nansum(each, axis=1), np.isfinite(each).sum(axis=1))
+    return {"binned_rmse": overall} | {f"binned_rmse_{number}": values for number, values in enumerate(each.T)}

@@ -1,5 +1,6 @@
 """Time to an event, with censoring."""
 
+import re
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -8,13 +9,15 @@ import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
-from slidelake.errors import InputError, some
+from slidelake.errors import InputError, counted, some
 from slidelake.evaluation import censored
 from slidelake.tasks.base import Array, Calibration, Columns, Labelled, Task, column, logit, numbers, quantile_groups
 from slidelake.tasks.classification import Classification
 
 _FEWEST_EVENTS = 5
-_EVENT_WORDS = ("dead", "deceased", "1:", "yes", "progress", "recur", "relaps")
+_CENSORED_WORDS = re.compile(r"^(0|no?t?|false)\b|alive|living|free|censor", re.IGNORECASE)
+_EVENT_WORDS = re.compile(r"^(1:|yes|true)|dead|death|died|deceased|progress|recur|relaps", re.IGNORECASE)
+_UNKNOWN_WORDS = re.compile(r"^\W*$|^\[|available|reported|applicable|unknown", re.IGNORECASE)
 
 
 class Survival(Task):
@@ -30,10 +33,16 @@ class Survival(Task):
     horizon: PositiveFloat | None = None
     """Predict only whether the event comes by this time, as two classes."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_loss(cls, given: Any) -> Any:
+        binary = isinstance(given, dict) and given.get("horizon") is not None
+        return {"loss": Classification.linear_loss} | given if binary else given
+
     @model_validator(mode="after")
     def _loss_suits(self) -> Self:
         fitting = Classification.losses if self.horizon else self.losses
-        if "loss" in self.model_fields_set and self.loss not in fitting:
+        if self.loss not in fitting:
             raise ValueError(f"{'with' if self.horizon else 'without'} a horizon, the loss is {' or '.join(fitting)}")
         return self
 
@@ -53,8 +62,7 @@ class Survival(Task):
         if self.horizon:
             happened = (event == 1) & (time <= self.horizon)
             why = np.where((why == "") & ~happened & (time < self.horizon), "censored before the horizon", why)
-            loss = self.loss if self.loss in Classification.losses else Classification.linear_loss
-            task: Task = Classification.model_validate({"classes": ["no_event", "event"], "loss": loss})
+            task: Task = Classification.model_validate({"classes": ["no_event", "event"], "loss": self.loss})
             return Labelled(task, 1.0 * happened[:, None], [str(it) or None for it in why])
         event_times = time[(why == "") & (event == 1)]
         quartiles = np.quantile(event_times, [0.25, 0.5, 0.75]) if len(event_times) else []
@@ -64,13 +72,14 @@ class Survival(Task):
         return Labelled(task, np.column_stack([time, event]), [str(it) or None for it in why])
 
     def describe(self, targets: Array) -> str:
-        events = int(targets[:, 1].sum())
-        return f"{events:,} events and {len(targets) - events:,} censored, median time {np.median(targets[:, 0]):.4g}"
+        events, median = int(targets[:, 1].sum()), np.median(targets[:, 0])
+        return f"{counted(events, 'event')} and {len(targets) - events:,} censored, median time {median:.4g}"
 
     def strata(self, targets: Array) -> Array:
         time, event = targets[:, 0], targets[:, 1] == 1
         if event.sum() < _FEWEST_EVENTS:
-            raise InputError(f"it has {event.sum()} events, and survival needs {_FEWEST_EVENTS}. Is `event` inverted?")
+            events = counted(int(event.sum()), "event")
+            raise InputError(f"it has {events}, and survival needs {_FEWEST_EVENTS}. Is `event` inverted?")
         strata = np.zeros(len(time), int)
         for offset, side in ((0, ~event), (4, event)):
             strata[side] = offset + quantile_groups(time[side], int(np.clip(side.sum() // 10, 1, 4)))
@@ -101,7 +110,6 @@ class Survival(Task):
         risk, (rank, event) = outputs.squeeze(-1), encoded.unbind(-1)
         latest_first, order = (-rank).sort(dim=-1)
         at_risk = risk.masked_fill(weights == 0, -1e4).gather(-1, order).logcumsumexp(-1)
-
         last_tied = torch.searchsorted(latest_first.contiguous(), (-rank).contiguous(), right=True) - 1
         return ((at_risk.gather(-1, last_tied) - risk) * event * weights).sum(-1)
 
@@ -165,9 +173,23 @@ def _events(values: pa.ChunkedArray) -> Array:
     listed = [None if it != it else it for it in values.to_pylist()]
     found = sorted({it for it in listed if it is not None})
     if any(it not in (0, 1) for it in found):
-        words = [it for it in found if isinstance(it, str) and it.lower().startswith(_EVENT_WORDS)]
         raise InputError(
             f"its event holds {some(map(repr, found))}, and must be 0/1 or true/false, 1 being the event. "
-            f"If {(words or found)[-1]!r} means that, write `(YOUR_COLUMN = {(words or found)[-1]!r}) AS event`"
+            f"Check which is which, then write `{_recoding(found)} AS event`, which makes the rest missing"
         )
     return np.array([np.nan if it is None else float(it) for it in listed])
+
+
+def _recoding(values: list[Any]) -> str:
+    """A guess at the SQL that turns these values into 1 and 0. `= 'Dead'` would count the unknown as alive."""
+    known = [it for it in values if not _UNKNOWN_WORDS.search(str(it))] or values
+    spared = [it for it in known if _CENSORED_WORDS.search(str(it))]
+    others = [it for it in known if it not in spared]
+    struck = [it for it in others if _EVENT_WORDS.search(str(it))] or others[-1:]
+    spared = spared or [it for it in others if it not in struck][:1]
+    cases = (f"WHEN {_literal(it)} THEN {code}" for code, side in ((1, struck), (0, spared)) for it in side[:5])
+    return f"CASE YOUR_COLUMN {' '.join(cases)} END"
+
+
+def _literal(value: Any) -> str:
+    return str(value) if isinstance(value, int | float) else "'" + str(value).replace("'", "''") + "'"

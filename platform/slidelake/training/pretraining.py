@@ -21,12 +21,9 @@ def pretraining_phase(stack: Stack, pool: Pool, patients: np.ndarray, real: Tens
     bagging = Bagging(bag_size=settings.pretraining_bag_size, sampling="random")
 
     def loss(bag: Bag, _: Tensor, weights: Tensor) -> Tensor:
-        first = stack(_half(bag, 0))[1]
         if settings.objective == "masked":
-            return ((first - stack(bag)[1]).square().mean(-1) * weights).sum(-1)
-        logits = F.normalize(first, dim=-1) @ F.normalize(stack(_half(bag, 1))[1], dim=-1).mT / _TEMPERATURE
-        matches = (torch.where(weights[:, None] > 0, side, -1e9).log_softmax(-1) for side in (logits, logits.mT))
-        return -sum((match.diagonal(dim1=1, dim2=2) * weights).sum(-1) for match in matches) / 2  # type: ignore[return-value]
+            return ((stack(half(bag, 0))[1] - stack(bag)[1]).square().mean(-1) * weights).sum(-1)
+        return info_nce(stack(half(bag, 0))[1], stack(half(bag, 1))[1], weights)
 
     def judge() -> Tensor:
         return -effective_rank(stack.evaluate(pool, patients, bagging)[1] * real[..., None])
@@ -37,15 +34,21 @@ def pretraining_phase(stack: Stack, pool: Pool, patients: np.ndarray, real: Tens
     return Phase(optimiser, bagging, loss, torch.zeros(len(stack), len(pool.lengths), 0, device=pool.device), judge)
 
 
-def _half(bag: Bag, view: int) -> Bag:
-    """A random half of each bag's patches, in their order."""
+def info_nce(first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
+    """Each view must pick out its patient's other one. Views are (fits, batch, width); padding has no weight."""
+    logits = F.normalize(first, dim=-1) @ F.normalize(second, dim=-1).mT / _TEMPERATURE
+    rivals = weights[:, None] > 0
+    forth, back = (torch.where(rivals, it, -1e9).log_softmax(-1).diagonal(dim1=1, dim2=2) for it in (logits, logits.mT))
+    return -((forth + back) * weights).sum(-1) / 2
+
+
+def half(bag: Bag, view: int) -> Bag:
+    """A random half of each bag's patches, in their order. The bags are (fits, batch, ...)."""
     keys = spawn(bag.keys, 7, 2)[..., view]
     count, width = (bag.mask.sum(-1, keepdim=True) + 1) // 2, (bag.mask.shape[-1] + 1) // 2
     ranks = torch.where(bag.mask, uniform(keys, 8, bag.mask.shape[-1]), 2).argsort(stable=True).argsort()
     chosen = (ranks >= count).int().argsort(stable=True)[..., :width, None]
-    features, positions = (
-        it.gather(2, chosen.expand(-1, -1, -1, it.shape[-1])) for it in (bag.features, bag.positions)
-    )
+    features, positions = (it.take_along_dim(chosen, dim=2) for it in (bag.features, bag.positions))
     return Bag(features, torch.arange(width, device=keys.device) < count, positions, keys)
 
 
