@@ -19,8 +19,8 @@ from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.stain import Colours, normalise
 from slidelake.encoders.fp8 import convert_to_fp8, supports_fp8
 from slidelake.encoders.networks import build_network
-from slidelake.encoders.shortcuts import take_shortcuts
-from slidelake.errors import InputError
+from slidelake.encoders.shortcuts import take_shortcuts, use_onednn
+from slidelake.errors import InputError, SlidelakeError
 
 _CPU_BATCH = 8  # larger batches fall out of the cache
 _LARGEST_GPU_BATCH = 256
@@ -64,6 +64,8 @@ class Runner:
         self._network = self._build(self._tuning.dtype)
         if extractor.precision == "fp8":
             convert_to_fp8(self._network)
+        elif device.type == "cpu" and self._tuning.dtype == torch.float32 and not self._tuning.compiled:
+            use_onednn(self._network)
         self._compiled = self._tuning.compiled
         if self._compiled:
             _compile(self._network)
@@ -109,7 +111,10 @@ class Runner:
                 return torch.cat([self._forward(network, part) for part in batch.split(self.batch_size)])
             except torch.OutOfMemoryError:
                 if self.batch_size == 1:
-                    raise
+                    raise SlidelakeError(
+                        f"The GPU has too little memory for {self.extractor.name}, even for one patch. "
+                        "Free it, or embed with fewer extractors at once."
+                    ) from None
                 self.batch_size //= 2
             except torch._dynamo.exc.TorchDynamoException as error:
                 if not self._compiled:

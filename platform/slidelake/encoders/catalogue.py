@@ -35,7 +35,7 @@ _RECORDS = [
     ),
     Encoder(
         name="dinov2-small", architecture="vit_small_patch14_dinov2", options=_AT_224,
-        hub="timm/vit_small_patch14_dinov2.lvd142m", interpolation="bicubic",
+        layout="transformers", hub="facebook/dinov2-small", interpolation="bicubic",
         licence=_APACHE, million_parameters=21.6, dim=384,
     ),
     Encoder(

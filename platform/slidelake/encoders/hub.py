@@ -28,7 +28,7 @@ def checkpoint_path(encoder: Encoder) -> Path:
         return Path(huggingface_hub.hf_hub_download(encoder.hub, encoder.file))
     except errors.GatedRepoError:
         raise InputError(f"{encoder.name} is gated. {access}") from None
-    except (OSError, errors.HFValidationError) as error:
+    except Exception as error:  # a broken transfer raises whatever the hub's HTTP client of the day does
         raise SlidelakeError(
             f"{encoder.file} could not be fetched from {page} ({type(error).__name__}). "
             + (f"{access} " if encoder.gated else "")

@@ -70,9 +70,9 @@ class Conch(nn.Module):
 class ConvolutionalStem(nn.Module):
     """CTransPath's replacement for Swin's patch embedding (Wang et al., 2022)."""
 
-    def __init__(self, *, img_size: int, embed_dim: int, **_: Any) -> None:
+    def __init__(self, *, img_size: tuple[int, int], embed_dim: int, **_: Any) -> None:
         super().__init__()
-        self.grid_size = (img_size // 4, img_size // 4)
+        self.grid_size = (img_size[0] // 4, img_size[1] // 4)
         layers: list[nn.Module] = []
         for inputs, outputs in [(3, embed_dim // 8), (embed_dim // 8, embed_dim // 4)]:
             layers += [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]

@@ -11,7 +11,7 @@ import safetensors.torch
 import timm
 import torch
 
-from slidelake.encoders.catalogue import TIMM_PREFIX
+from slidelake.encoders.catalogue import ENCODERS, TIMM_PREFIX
 from slidelake.encoders.hub import checkpoint_path
 from slidelake.encoders.layouts import State, translate
 from slidelake.encoders.networks import empty_network
@@ -33,7 +33,7 @@ class Weights:
 def load_weights(encoder: Encoder) -> Weights:
     try:
         network: Any = empty_network(encoder)
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
         raise InputError(f"timm cannot build {encoder.name}: {error}. Check its architecture.") from None
     if encoder.name.startswith(TIMM_PREFIX) and not encoder.weights:
         source, published = encoder.name, _from_timm(encoder)
@@ -45,12 +45,27 @@ def load_weights(encoder: Encoder) -> Weights:
         state = translate(published, encoder.layout, network.trunk)
         missing, unexpected = network.load_state_dict(state, strict=False, assign=True)
         problem = f"it lacks {some(missing, 3)}" if missing else unexpected and f"it adds {some(unexpected, 3)}"
-    except (RuntimeError, KeyError) as error:
+    except (RuntimeError, LookupError) as error:
         problem = some(str(error).split("\n\t")[1:] or [error], 1)
     if problem:
         raise InputError(f"{source} does not hold weights for {encoder.name}: {problem}. Check --weights.")
     arrays = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
+    if spoilt := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+        raise InputError(f"{source} holds values that are not finite, in {some(spoilt, 3)}. Use another checkpoint.")
+    if encoder.name not in ENCODERS:
+        _try_out(network, encoder)
     return Weights(arrays, _digest(published), network.dim)
+
+
+@torch.inference_mode()
+def _try_out(network: Any, encoder: Encoder) -> None:
+    try:
+        network.eval()(torch.zeros(1, 3, encoder.input_px, encoder.input_px)).view(1, network.dim)
+    except (RuntimeError, AssertionError, AttributeError) as error:
+        raise InputError(
+            f"{encoder.name} does not turn a {encoder.input_px} px patch into one vector: {error} "
+            "Check its input_px, options and pooling."
+        ) from None
 
 
 def _read(path: Path) -> State:

@@ -12,7 +12,7 @@ from slidelake import remote
 from slidelake.cluster.session import Resources, connect
 from slidelake.console import log, progress
 from slidelake.embedding.job import MAX_UNREADABLE, TIMEOUT_S, Job
-from slidelake.errors import InputError, PartlyFailedError, SlideError
+from slidelake.errors import InputError, PartlyFailedError, SlideError, counted
 from slidelake.extraction.commits import Committer, record_failures
 from slidelake.extraction.request import Wanted, as_stored
 from slidelake.ingest.catalogue import SlideRow
@@ -92,7 +92,7 @@ def embed(
     if failures:
         causes = {f"{row['cohort']}/{row['slide']}": row["cause"] for row in failures}
         advice = "Mend them, or leave them out with `slidelake exclude`"
-        raise PartlyFailedError(f"{len(causes):,} slides failed; the others are stored. {advice}:", causes)
+        raise PartlyFailedError(f"{counted(len(causes), 'slide')} failed; any others are stored. {advice}:", causes)
     return embedded
 
 
@@ -197,14 +197,10 @@ def run_tasks(
                 counts.update(done=1, patches=patches, unreadable=event.unreadable, background=event.background)
     embedded = Embedded(len(stored), counts["patches"], time.monotonic() - (started or time.monotonic()))
     if stored:
-        log.info(
-            "Embedded %s patches of %s slides in %.0f s.",
-            f"{embedded.patches:,}",
-            f"{len(stored):,}",
-            embedded.seconds,
-        )
+        work = counted(embedded.patches, "patch"), counted(len(stored), "slide")
+        log.info("Embedded %s of %s in %.0f s.", *work, embedded.seconds)
     if counts["background"]:
-        log.info("%s patches had too few edges, and were left out as background.", f"{counts['background']:,}")
+        log.info("Left out as background, for too few edges: %s.", counted(counts["background"], "patch"))
     if counts["unreadable"]:
-        log.warning("%s patches were lost to damaged tiles: see the embedded relation.", f"{counts['unreadable']:,}")
+        log.warning("Damaged tiles cost %s: see the embedded relation.", counted(counts["unreadable"], "patch"))
     return embedded

@@ -8,7 +8,7 @@ import numpy as np
 
 from slidelake import remote
 from slidelake.console import log, progress
-from slidelake.errors import SlideError, refuse
+from slidelake.errors import SlideError, counted, refuse
 from slidelake.ingest.catalogue import SlideRow
 from slidelake.outputs import replacing
 from slidelake.slides.picture import draw_plan
@@ -35,6 +35,6 @@ def preview(slides: Sequence[SlideRow], tiling: Tiling, folder: Path) -> dict[st
             except SlideError as error:
                 failures[row["slide"]] = str(error)
             show(done, f"{done:,} of {len(slides):,} slides")
-    log.info("Drew %s slides, with %s patches, in %s.", f"{len(counts):,}", f"{sum(counts.values()):,}", folder)
+    log.info("Drew %s, with %s, in %s.", counted(len(counts), "slide"), counted(sum(counts.values()), "patch"), folder)
     refuse(failures, total=len(slides), what="slides could not be drawn")
     return counts

@@ -67,7 +67,10 @@ class Wanted:
 def resolve(request: Request, store: Store, *, check: bool = True) -> Wanted:
     """With `check`, refuses a name that the lake has already given to other settings."""
     known = store.extractors()
-    if base := known.get(request.encoder):
+    base = known.get(request.encoder)
+    if base and base.imported and request.name:  # imported vectors may bear the name of the encoder that is meant
+        base = None
+    if base:
         earlier = as_extractor(base)
         name, encoder, precision = earlier.name, earlier.encoder, request.precision or earlier.precision
         name += "-fp8" if precision == "fp8" != earlier.precision else ""
@@ -117,6 +120,6 @@ def as_extractor(stored: StoredExtractor) -> Extractor:
     if stored.imported:
         raise InputError(
             f"{stored.name} was imported from another tool, so slidelake cannot make more of its vectors. "
-            "Import them, or embed under another name."
+            "Import them, or embed under another name, with --as."
         )
     return Extractor.model_validate(stored.record["extractor"])

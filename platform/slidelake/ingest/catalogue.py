@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from slidelake.console import log
-from slidelake.errors import InputError, SlideError
+from slidelake.errors import InputError, SlideError, counted
 from slidelake.slides.names import parse_barcode
 from slidelake.store.store import Store
 
@@ -63,7 +63,7 @@ def from_name(slide: str) -> SlideRow:
 def warn_of_own_patients(rows: Iterable[SlideRow]) -> None:
     if count := sum("patient" not in row and not parse_barcode(row["slide"]) for row in rows):
         log.warning(
-            "%d new slides are each taken as a patient of their own. If a patient has several, say so with "
-            "--patient-regex or a manifest, or they can fall on both sides of a split.",
-            count,
+            "No patient was given for %s, so each is taken as its own patient. If a patient has several, say so "
+            "with --patient-regex or a manifest, or they can fall on both sides of a split.",
+            counted(count, "new slide"),
         )

@@ -1,13 +1,17 @@
-"""A table that says, for each slide, whose it is and what else is known of it."""
+"""Slides as users give them: files, folders, and manifests, which say whose each is and what else is known."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from slidelake import remote
 from slidelake.errors import InputError
+from slidelake.slides import files
 from slidelake.store.schemas import SLIDES
 from slidelake.store.sheets import Sheet, decode, encode
 from slidelake.store.store import Store
@@ -30,6 +34,56 @@ class Listing:
     described: dict[str, str] | None = None
     own: pa.Table | None = None
     """One row of the manifest's own columns."""
+
+
+def list_slides(paths: Sequence[str | os.PathLike[str]], *, mpp: float | None, sheet: str | None) -> list[Listing]:
+    """The slides that files, folders and manifests name, each once."""
+    given = {path: list(_list(path, pictures=mpp is not None, sheet=sheet)) for path in map(remote.resolve, paths)}
+    seen = [it.file for found in given.values() for it in found if it.described is None]
+    by_name = {files.slide_name(Path(file)): file for file in reversed(seen)}
+    listings: dict[str, Listing] = {}
+    for path, found in given.items():
+        if not found:
+            raise InputError(f"{path} holds no slides. Check the path; for PNG or JPEG pictures, give --mpp.")
+        for listing in (_located(it, by_name) for it in found):
+            earlier = listings.get(listing.file)
+            both = earlier and earlier.described is not None and listing.described is not None
+            if earlier and both and (earlier.patient, earlier.mpp) != (listing.patient, listing.mpp):
+                raise InputError(f"{path} lists {listing.file} twice, with another patient or mpp. Keep one.")
+            if not earlier or listing.described is not None:  # a manifest knows more than a folder
+                listings[listing.file] = listing
+    return list(listings.values())
+
+
+def _located(listing: Listing, by_name: dict[str, str]) -> Listing:
+    """Other tools' tables give a slide's name, or its feature file's: look for it in the folders given."""
+    path = Path(listing.file)
+    if listing.described is None or not by_name or remote.exists(listing.file):
+        return listing
+    return replace(listing, file=by_name.get(path.name) or by_name.get(files.slide_name(path), listing.file))
+
+
+def _list(path: str, *, pictures: bool, sheet: str | None) -> Iterator[Listing]:
+    if path.lower().endswith(TABLE_SUFFIXES):
+        with remote.local_copy(path) as manifest:
+            listings = read_manifest(manifest, sheet)
+        for listing in listings:
+            absolute = remote.is_remote(listing.file) or listing.file.startswith(("/", "~"))
+            file = listing.file if absolute else f"{path.rpartition('/')[0]}/{listing.file}"
+            yield replace(listing, file=_whole(remote.resolve(file)))
+    elif remote.is_remote(path):
+        found = (info for info in remote.list_files(path) if f".{info.extension}".lower() in files.SLIDE_SUFFIXES)
+        yield from (Listing(remote.S3 + info.path) for info in found)
+    elif Path(path).is_dir():
+        yield from (Listing(str(file)) for file in files.find_slides(Path(path), pictures=pictures))
+    elif Path(path).exists():
+        yield Listing(_whole(path))
+    else:
+        raise InputError(f"{path} is not there. Check the path.")
+
+
+def _whole(path: str) -> str:
+    return path.rpartition("/")[0] if path.lower().endswith(".dcm") else path
 
 
 def read_manifest(path: Path, sheet: str | None) -> list[Listing]:

@@ -2,17 +2,15 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from slidelake import remote
 from slidelake.console import log, progress
-from slidelake.errors import InputError, SlideError, refuse, unknown
+from slidelake.errors import InputError, SlideError, counted, refuse, unknown
 from slidelake.ingest.catalogue import Naming, SlideRow, change_slides, from_name, warn_of_own_patients
-from slidelake.ingest.manifest import TABLE_SUFFIXES, Listing, read_manifest, store_own_columns
+from slidelake.ingest.manifest import Listing, list_slides, store_own_columns
 from slidelake.slides import files, scale
 from slidelake.store.store import Store, revision_of
 
@@ -33,13 +31,14 @@ def add_slides(
     known = {row["slide"]: row for row in store["slides"].read().to_pylist() if row["cohort"] == cohort}
     rows, failures = inspect_slides(listings, Naming(patient_regex), mpp, known)
     counts: Counter[str] = Counter()
+    names: dict[str, str] = {}  # by file: a renamed one keeps the name that it had
 
     def enter(slides: dict[str, SlideRow]) -> None:
         counts.clear()
-        by_digest = {row["digest"]: row for row in slides.values()}
+        by_digest, by_uri = _by("digest", slides.values()), _by("uri", slides.values())
         for row in rows:
             try:
-                old = _earlier(row, slides, by_digest)
+                old = _earlier(row, by_uri.get(row["uri"]) or slides.get(row["slide"]), by_digest.get(row["digest"]))
             except SlideError as error:
                 failures[row["uri"]] = str(error)
                 continue
@@ -47,17 +46,22 @@ def add_slides(
             new["revision"] = revision_of(cohort, new["slide"], new["digest"], new["mpp"])
             counts[_change(old, new)] += 1
             slides[new["slide"]] = by_digest[new["digest"]] = new
+            names[new["uri"]] = new["slide"]
 
     if rows:
         change_slides(store, cohort, enter)
-    entered = {row["uri"]: row for row in rows if row["uri"] not in failures}
-    own = {entered[it.file]["slide"]: it.own for it in listings if it.own is not None and it.file in entered}
+    own = {names[it.file]: it.own for it in listings if it.own is not None and it.file in names}
     store_own_columns(store, cohort, own)
-    if entered:
+    if names:
         patients = len({row["patient"] for row in store.slides(cohort)})
         summary = ", ".join(f"{count:,} {change}" for change, count in counts.items())
-        log.info("Slides: %s. %s has %s patients.", summary, cohort, f"{patients:,}")
-    warn_of_own_patients(row for row in entered.values() if row["slide"] not in known)
+        log.info("Slides: %s. %s has %s.", summary, cohort, counted(patients, "patient"))
+    if overruled := sum(mpp is not None and row["mpp_source"] != "option" and row["mpp"] != mpp for row in rows):
+        log.warning(
+            "--mpp was not used for %s of known scale. To correct a scale, give it in a manifest's mpp column.",
+            counted(overruled, "slide"),
+        )
+    warn_of_own_patients(row for row in rows if row["uri"] in names and names[row["uri"]] not in known)
     refuse(failures, total=len(listings), what="slides were refused")
     return dict(counts)
 
@@ -66,13 +70,12 @@ def refresh_slides(store: Store, cohort: str, slides: Sequence[SlideRow]) -> dic
     """Enter the changes of files that were written to since they were added. Returns those that fail."""
     with ThreadPoolExecutor(_THREADS) as pool:
         touched = [row for row, same in zip(slides, pool.map(_untouched, slides), strict=True) if not same]
-    listings = [Listing(row["uri"]) for row in touched]
-    known = {files.slide_name(Path(row["uri"])): row for row in touched}
-    rows, failures = inspect_slides(listings, Naming(None), None, known)
+    known = _by("uri", touched)
+    rows, failures = inspect_slides(list(map(Listing, known)), Naming(None), None, _by("slide", touched))
 
     def enter(stored: dict[str, SlideRow]) -> None:
         for row in rows:
-            name = known[row["slide"]]["slide"]
+            name = known[row["uri"]]["slide"]
             revision = revision_of(cohort, name, row["digest"], row["mpp"])
             if name in stored:
                 if stored[name]["revision"] != revision:
@@ -103,53 +106,22 @@ def find_slide(name: str, slides: Iterable[str]) -> str:
     return found
 
 
-def list_slides(paths: Sequence[str | os.PathLike[str]], *, mpp: float | None, sheet: str | None) -> list[Listing]:
-    listings: dict[str, Listing] = {}
-    for path in map(remote.resolve, paths):
-        found = list(_list(path, pictures=mpp is not None, sheet=sheet))
-        if not found:
-            raise InputError(f"{path} holds no slides. Check the path; for PNG or JPEG pictures, give --mpp.")
-        for listing in found:
-            earlier = listings.get(listing.file)
-            both = earlier and earlier.described is not None and listing.described is not None
-            if earlier and both and (earlier.patient, earlier.mpp) != (listing.patient, listing.mpp):
-                raise InputError(f"{path} lists {listing.file} twice, with another patient or mpp. Keep one.")
-            if not earlier or listing.described is not None:  # a manifest knows more than a folder
-                listings[listing.file] = listing
-    return list(listings.values())
-
-
-def _list(path: str, *, pictures: bool, sheet: str | None) -> Iterator[Listing]:
-    if path.lower().endswith(TABLE_SUFFIXES):
-        with remote.local_copy(path) as manifest:
-            listings = read_manifest(manifest, sheet)
-        for listing in listings:
-            absolute = remote.is_remote(listing.file) or listing.file.startswith(("/", "~"))
-            file = listing.file if absolute else f"{path.rpartition('/')[0]}/{listing.file}"
-            yield replace(listing, file=remote.resolve(file))
-    elif remote.is_remote(path):
-        found = (info for info in remote.list_files(path) if f".{info.extension}".lower() in files.SLIDE_SUFFIXES)
-        yield from (Listing(remote.S3 + info.path) for info in found)
-    elif Path(path).is_dir():
-        yield from (Listing(str(file)) for file in files.find_slides(Path(path), pictures=pictures))
-    elif Path(path).exists():
-        yield Listing(str(Path(path).parent) if path.lower().endswith(".dcm") else path)
-    else:
-        raise InputError(f"{path} is not there. Check the path.")
-
-
 def inspect_slides(
     listings: Sequence[Listing], naming: Naming, mpp: float | None, known: dict[str, SlideRow]
 ) -> tuple[list[SlideRow], dict[str, str]]:
     """What the files and the user say of each slide, and why the others are refused."""
     if mpp is not None and not scale.FINEST_MPP <= mpp <= scale.COARSEST_MPP:
         raise InputError(f"--mpp {mpp:g} is no scanner's. Give µm per pixel: about 0.25 at 40×, or 0.5 at 20×.")
+    by_uri, by_digest = _by("uri", known.values()), _by("digest", known.values())
 
     def inspect(listing: Listing) -> SlideRow | str:
         name = files.slide_name(Path(listing.file))
         try:
             row = naming.stated(name, listing.patient) | (listing.described or {})
-            return row | _measure(listing, mpp, known.get(name, {}))
+            old = by_uri.get(listing.file) or known.get(name, {})
+            measured, stated = _measure(listing.file, old)
+            old = old or by_digest.get(measured["digest"], {})  # it may have been renamed
+            return row | measured | _scale(listing.mpp, stated, mpp, old, measured)
         except (SlideError, OSError) as error:
             return str(error)
 
@@ -164,33 +136,39 @@ def inspect_slides(
     return rows, failures
 
 
-def _measure(listing: Listing, fallback_mpp: float | None, old: SlideRow) -> dict[str, Any]:
-    row: dict[str, Any] = {"uri": listing.file, "stamp": files.stamp(listing.file)}
-    stated: tuple[float, float] | None
-    if (old.get("uri"), old.get("stamp")) == (row["uri"], row["stamp"]):
-        row |= {key: old[key] for key in ("width", "height", "digest")}
-        stated = (old["mpp"], old["mpp"]) if old["mpp_source"] == "file" else None
-    else:
-        from slidelake.slides.slide import open_slide  # OpenSlide and OpenCV take a moment to import
+def _by(key: str, rows: Iterable[SlideRow]) -> dict[str, SlideRow]:
+    return {row[key]: row for row in rows}
 
-        with remote.local_copy(listing.file) as path, open_slide(path) as slide:
-            row |= {"width": slide.width, "height": slide.height, "digest": files.content_digest(path)}
-            stated = slide.stated_mpp
-    if listing.mpp is not None:
-        if not scale.FINEST_MPP <= listing.mpp <= scale.COARSEST_MPP:
-            raise SlideError(f"the manifest's mpp, {listing.mpp:g}, is no scanner's. Give µm per pixel")
-        return row | {"mpp": float(listing.mpp), "mpp_source": "manifest"}
-    same_picture = (old.get("width"), old.get("height")) == (row["width"], row["height"])
+
+def _measure(uri: str, old: SlideRow) -> tuple[SlideRow, scale.Stated]:
+    row = {"uri": uri, "stamp": files.stamp(uri)}
+    if (old.get("uri"), old.get("stamp")) == (uri, row["stamp"]):
+        stated = (old["mpp"], old["mpp"]) if old["mpp_source"] == "file" else None
+        return row | {key: old[key] for key in ("width", "height", "digest")}, stated
+    from slidelake.slides.slide import open_slide  # OpenSlide and OpenCV take a moment to import
+
+    with remote.local_copy(uri) as path, open_slide(path, warily=True) as slide:
+        measured = {"width": slide.width, "height": slide.height, "digest": files.content_digest(path)}
+        return row | measured, slide.stated_mpp
+
+
+def _scale(listed: float | None, stated: scale.Stated, option: float | None, old: SlideRow, new: SlideRow) -> SlideRow:
+    """A manifest overrules the file, and the file --mpp. What the user once gave stands for the same picture."""
+    if listed is not None:
+        if not scale.FINEST_MPP <= listed <= scale.COARSEST_MPP:
+            raise SlideError(f"the manifest's mpp, {listed:g}, is no scanner's. Give µm per pixel")
+        return {"mpp": float(listed), "mpp_source": "manifest"}
+    same_picture = (old.get("width"), old.get("height")) == (new["width"], new["height"])
     earlier = {key: old[key] for key in ("mpp", "mpp_source")} if same_picture else {}
     if earlier.get("mpp_source") == "manifest":
-        return row | earlier
+        return earlier
     try:
-        return row | {"mpp": scale.believe(stated), "mpp_source": "file"}
+        return {"mpp": scale.believe(stated), "mpp_source": "file"}
     except SlideError:
-        if fallback_mpp is not None and not scale.is_overview(stated):
-            return row | {"mpp": float(fallback_mpp), "mpp_source": "option"}
+        if option is not None and not scale.is_overview(stated):
+            return {"mpp": float(option), "mpp_source": "option"}
         if earlier.get("mpp_source") == "option":
-            return row | earlier
+            return earlier
         raise
 
 
@@ -201,18 +179,17 @@ def _untouched(row: SlideRow) -> bool:
         return True  # it may have been archived: its vectors stand, and embedding it would say so
 
 
-def _earlier(row: SlideRow, slides: dict[str, SlideRow], by_digest: dict[str, SlideRow]) -> SlideRow | None:
+def _earlier(row: SlideRow, namesake: SlideRow | None, twin: SlideRow | None) -> SlideRow | None:
     """The row that this file already has, under its name or, if it was renamed, by its content."""
-    namesake, twin = slides.get(row["slide"]), by_digest.get(row["digest"])
-    old = namesake or twin
-    elsewhere = old and old["uri"] not in (None, row["uri"]) and (old is not twin or not namesake)
-    if old and elsewhere and remote.exists(old["uri"]):
-        raise SlideError(
-            f"it is a copy of {old['uri']}, and copies could fall on both sides of a split. Add only one"
-            if old is twin
-            else f"another slide, {old['uri']}, has the same name. Rename one, or use another cohort"
-        )
-    return old
+
+    def elsewhere(other: SlideRow) -> bool:
+        return other["uri"] not in (None, row["uri"]) and remote.exists(other["uri"])
+
+    if twin and twin is not namesake and elsewhere(twin) and _untouched(twin):
+        raise SlideError(f"it is a copy of {twin['uri']}, and copies could fall on both sides of a split. Add only one")
+    if namesake and namesake is not twin and elsewhere(namesake):
+        raise SlideError(f"another slide, {namesake['uri']}, has the same name. Rename one, or use another cohort")
+    return namesake or (twin if twin and not elsewhere(twin) else None)
 
 
 def _change(old: SlideRow | None, new: SlideRow) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 import simplejpeg
 from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TiffPage
 
-Decoder = Callable[[bytes], np.ndarray]
+Decoder = Callable[[bytes, int], np.ndarray]
+"""From a stored tile or strip, and its number in the page, to its pixels."""
 
 _APERIO_YCBCR = 33003
 _JPEG2000 = (_APERIO_YCBCR, 33005, 34712)
@@ -33,8 +34,7 @@ def decoders(page: TiffPage, sample: bytes, *, trust_jfif: bool) -> dict[int, De
         if page.compression in _JPEG2000:
             factors = factors[: 1 + _droppable_resolutions(sample)]
             return {factor: _jpeg2000(factor, ycbcr=page.compression == _APERIO_YCBCR) for factor in factors}
-    # Index 0 is a whole tile or strip; tifffile uses the index for nothing but the segment's shape.
-    return {1: lambda data: np.asarray(page.decode(data, 0, jpegtables=page.jpegtables)[0])[0]}
+    return {1: lambda data, index: np.asarray(page.decode(data, index, jpegtables=page.jpegtables)[0])[0]}
 
 
 def _jpeg(page: TiffPage, factor: int, *, ycbcr: bool) -> Decoder:
@@ -42,7 +42,7 @@ def _jpeg(page: TiffPage, factor: int, *, ycbcr: bool) -> Decoder:
     header = _START + _ADOBE + bytes([ycbcr]) + (page.jpegtables or b"")[2:-2]
     height, width = page.tilelength // factor, page.tilewidth // factor
 
-    def decode(data: bytes) -> np.ndarray:
+    def decode(data: bytes, _: int) -> np.ndarray:
         # libjpeg would let a JFIF marker overrule the Adobe one.
         start = 4 + int.from_bytes(data[4:6]) if data[2:4] == _JFIF else 2
         return simplejpeg.decode_jpeg(header + data[start:], min_height=height, min_width=width, strict=True)
@@ -51,7 +51,7 @@ def _jpeg(page: TiffPage, factor: int, *, ycbcr: bool) -> Decoder:
 
 
 def _jpeg2000(factor: int, *, ycbcr: bool) -> Decoder:
-    def decode(data: bytes) -> np.ndarray:
+    def decode(data: bytes, _: int) -> np.ndarray:
         if factor > 1:
             data = _drop_resolutions(data, factor.bit_length() - 1)
         tile = imagecodecs.jpeg2k_decode(data, numthreads=1)

@@ -8,22 +8,10 @@ from pathlib import Path
 from slidelake import remote
 from slidelake.errors import SlideError
 
-SLIDE_SUFFIXES = {
-    ".svs",
-    ".tif",
-    ".tiff",
-    ".ndpi",
-    ".mrxs",
-    ".scn",
-    ".bif",
-    ".vms",
-    ".vmu",
-    ".svslide",
-    ".czi",
-}
+SLIDE_SUFFIXES = {".svs", ".tif", ".tiff", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"}
 PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg"}
 _SAMPLES, _SAMPLE_BYTES = 16, 16_384
-_MISSING = "the file is not there. If it has moved, run add-slides on its new place"
+_MISSING = "the file is not there. Run add-slides on the folder that now holds it, with its manifest if it has one"
 
 
 def find_slides(folder: Path, *, pictures: bool) -> Iterator[Path]:
@@ -51,8 +39,8 @@ def slide_name(path: Path) -> str:
 
 def stamp(uri: str) -> str:
     """Sizes and modification times. While these stand, the digest need not be taken again."""
-    members = [uri] if remote.is_remote(uri) else map(str, _members(Path(uri)))
-    if not (infos := [info for member in members for info in remote.list_files(member)]):
+    parts = [uri] if remote.is_remote(uri) else map(str, members(Path(uri)))
+    if not (infos := [info for member in parts for info in remote.list_files(member)]):
         raise SlideError(_MISSING)
     return f"{sum(info.size for info in infos)}:{max(info.mtime_ns for info in infos)}"
 
@@ -64,7 +52,7 @@ def stamped_bytes(stamp: str) -> int:
 def content_digest(path: Path) -> str:
     """A digest of each file's size and evenly spread samples: reading a cohort whole would take hours."""
     digest = hashlib.sha256()
-    for member in _members(path):
+    for member in members(path):
         with member.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             digest.update(str(size).encode())
@@ -74,10 +62,9 @@ def content_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _members(path: Path) -> list[Path]:
-    members = dicom_files(path) if path.is_dir() else [path]
-    if not members or not path.exists():
+def members(path: Path) -> list[Path]:
+    """The files that make up a slide."""
+    found = dicom_files(path) if path.is_dir() else [path]
+    if not found or not path.exists():
         raise SlideError(_MISSING)
-    if path.suffix.lower() == ".mrxs":
-        members += sorted(path.with_suffix("").glob("*.*"))
-    return members
+    return found + (sorted(path.with_suffix("").glob("*.*")) if path.suffix.lower() == ".mrxs" else [])

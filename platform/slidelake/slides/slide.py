@@ -1,6 +1,8 @@
 """Opening a slide in any supported format."""
 
 import functools
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,6 +25,12 @@ _PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
 _MICRONS_PER_UNIT = {"nm": 1e-3, "µm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4}
 # A 40× scan is rarely exactly twice 20×: accept a layer this much coarser than what is asked for.
 _LAYER_TOLERANCE = 1.06
+_TIFF_SUFFIXES = {".tif", ".tiff"}
+_PRINT_SERIES = """
+import openslide, sys
+for path in filter(openslide.OpenSlide.detect_format, sys.argv[1:]):
+    print(openslide.OpenSlide(path).properties.get("dicom.SeriesInstanceUID"))
+"""
 
 
 @dataclass(frozen=True)
@@ -43,26 +51,50 @@ class Slide:
 
 
 @contextmanager
-def open_slide(path: Path) -> Iterator[Slide]:
+def open_slide(path: Path, *, warily: bool = False) -> Iterator[Slide]:
+    """`warily` is for a file never seen before: it takes longer, and refuses what would crash or mislead us."""
     with ExitStack() as resources:
-        try:
-            slide = _open(path, resources)
-        except Image.DecompressionBombError:
-            raise SlideError("the picture is too large to read whole. Convert it to a tiled TIFF") from None
-        except (OSError, ValueError, IndexError, openslide.OpenSlideError, ElementTree.ParseError) as error:
-            raise SlideError(f"it cannot be opened as a slide ({error}). Copy or export it again") from None
+        with _refusing():
+            slide = _open(path, resources, warily=warily)
         yield slide
 
 
-def _open(path: Path, resources: ExitStack) -> Slide:
-    if path.is_dir():
-        path = max(files.dicom_files(path), key=lambda file: file.stat().st_size)
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except SlideError:
+        raise
+    except Image.DecompressionBombError:
+        raise SlideError("the picture is too large to read whole. Convert it to a tiled TIFF") from None
+    except Exception as error:  # parsers of damaged files raise errors of every kind
+        raise SlideError(f"it cannot be opened as a slide ({error}). Copy or export it again") from None
+
+
+def _vet(members: list[Path]) -> None:
+    """Open files in a process of their own, since incomplete metadata can crash OpenSlide."""
+    trial = subprocess.run([sys.executable, "-P", "-c", _PRINT_SERIES, *members], capture_output=True, check=False)
+    if trial.returncode < 0:
+        raise SlideError("opening it crashes OpenSlide. Copy or export it again")
+    if len(series := set(trial.stdout.split())) > 1:
+        raise SlideError(f"it holds the DICOM files of {len(series)} slides. Give each a folder of its own")
+
+
+def _open(path: Path, resources: ExitStack, *, warily: bool) -> Slide:
+    members = files.members(path) if path.is_dir() else [path]
+    path = max(members, key=lambda file: file.stat().st_size)
     vendor = openslide.OpenSlide.detect_format(path)
-    if vendor in (None, "generic-tiff") and path.suffix.lower() in (".tif", ".tiff"):
+    if warily and vendor not in (None, *_PLAIN_TIFF_VENDORS):
+        _vet(members)
+    if vendor in (None, "generic-tiff") and path.suffix.lower() in _TIFF_SUFFIXES:
         tiff = resources.enter_context(tifffile.TiffFile(path))
         if tiff.is_ome:  # OpenSlide misses its pyramid and its scale
             return _open_ome(tiff)
-    return _open_with_openslide(path, vendor, resources) if vendor else _open_picture(path, resources)
+    if vendor:
+        return _open_with_openslide(path, vendor, resources)
+    if path.suffix.lower() not in files.PICTURE_SUFFIXES | _TIFF_SUFFIXES:
+        raise ValueError("it is cut short, or in no format that OpenSlide reads")
+    return _open_picture(path, resources)
 
 
 def _open_with_openslide(path: Path, vendor: str, resources: ExitStack) -> Slide:
@@ -116,7 +148,7 @@ def _open_picture(path: Path, resources: ExitStack) -> Slide:
         raise SlideError("it is not an 8-bit RGB image. Export the brightfield image as RGB")
 
     def loaded() -> openslide.ImageSlide:
-        with lock:
+        with lock, _refusing():
             picture.load()
         return openslide.ImageSlide(picture)
 

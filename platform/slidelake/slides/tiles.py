@@ -86,8 +86,9 @@ class TileLayer:
         segments = range(index, len(page.dataoffsets), self._rows * self._columns)[: self._planes]
         stored = [os.pread(self._file, page.databytecounts[at], page.dataoffsets[at]) for at in segments]
         try:
-            planes = [self._decoder(data) for data in stored]
+            planes = [self._decoder(data, at) for data, at in zip(stored, segments, strict=True)]
         except (ValueError, RuntimeError):
             return None
         tile = planes[0] if len(planes) == 1 else np.dstack(planes)
-        return tile if tile.shape == (height, width, 3) else None
+        rows_needed = min(height, self._size[1] - index // self._columns * height)  # the last strip is short
+        return tile if rows_needed <= len(tile) <= height and tile.shape[1:] == (width, 3) else None

@@ -8,6 +8,7 @@ from slidelake.slides.overview import OVERVIEW_MPP
 _PIXELS_PER_MM2 = (1000 / OVERVIEW_MPP) ** 2
 # Saturation runs from 0 to 255. Glass lies below the floor; no stained tissue is wholly below the ceiling.
 _SATURATION_FLOOR, _SATURATION_CEILING = 10, 50
+_BLACK = 20
 _SMOOTH = 1.5  # grey levels of fine detail; ink and glass have less
 _INK_FRINGE_PX = 64
 _SMALLEST_MARK_MM2 = 0.02
@@ -15,7 +16,8 @@ _SMALLEST_MARK_MM2 = 0.02
 
 def otsu_tissue(overview: np.ndarray) -> np.ndarray:
     """Otsu's threshold on median-filtered saturation, as PathoHR applies CLAM's method."""
-    saturation = cv2.medianBlur(_hsv(overview)[1], 7)
+    _, saturation, value = _hsv(overview)
+    saturation = cv2.medianBlur(saturation * (value > _BLACK), 7)  # noise makes black look saturated
     threshold, _ = cv2.threshold(saturation, 0, 255, cv2.THRESH_OTSU)
     # On a blank slide, or one that is all tissue, Otsu's threshold would split noise.
     paler = saturation[saturation <= threshold]
