@@ -94,17 +94,20 @@ def predict(
         keep_scores=keep_scores,
     )
     write(scores)
-    log.info("Wrote %s.", out / "predictions.csv")
 
 
 @app.command()
-def ui(context: Context, port: int = 5000) -> None:
+def ui(context: Context, port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
     """Serve the MLflow UI, to this machine alone."""
     from slidelake import remote
+    from slidelake.tracking.database import follow_lake
     from slidelake.tracking.server import Server
+    from slidelake.tracking.view import view_link
 
     server = Server.of(remote.resolve(context.obj["uri"]))
     if server.uri.startswith("http"):
         print(server.shown)
-    else:
-        server.serve_ui(port)
+        return
+    for study, experiment in follow_lake(server.folder).items() if server.folder else ():
+        print(f"{study}: http://127.0.0.1:{port}/{view_link(experiment)}", flush=True)
+    server.serve_ui(port)

@@ -1,8 +1,10 @@
 """A model that travels: the ensemble of a configuration's fits, as JSON and safetensors."""
 
 import functools
+import hashlib
 import json
-from collections.abc import Mapping
+import platform
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +27,7 @@ from slidelake.version import __version__
 
 FORMAT_VERSION = 1
 _CARD, _WEIGHTS = "model.json", "weights.safetensors"
+_CHECKSUM = "weights_sha256"
 
 
 class Card(Settings):
@@ -41,9 +44,10 @@ class Card(Settings):
     calibrations: list[Calibration]
     """One for each member of the ensemble."""
     margin: float | None
+    """For regression, half the width of the prediction interval."""
     salt: str
     trained_on: list[str]
-    """Digests of the training patients' names: enough to recognise one, without listing them."""
+    """Digests of the training patients' names and slides: enough to recognise one, without listing them."""
 
 
 @dataclass(frozen=True)
@@ -75,38 +79,38 @@ class Model:
                 states.setdefault(int(number), {})[name] = tensor
         return [states[number] for number in sorted(states)]
 
-    def was_trained_on(self, patient: str) -> bool:
-        return _disguise(self.card.salt, patient) in self.card.trained_on
+    def was_trained_on(self, slides: Iterable[Mapping[str, Any]]) -> bool:
+        """Whether it knows any of these rows of `slides`, by its patient or as a file under any name."""
+        return not _marks(self.card.salt, slides).isdisjoint(self.card.trained_on)
 
     def save(self, folder: Path) -> None:
         """The folder is also an MLflow model."""
-        flavour = {"loader_module": "slidelake.tracking.flavour", "python_version": "3.11"}
-        texts = {
-            "MLmodel": yaml.safe_dump({"flavors": {"python_function": flavour}}),
-            "requirements.txt": f"slidelake>={__version__}\n",
-            _CARD: self.card.model_dump_json(indent=1),
+        if folder.exists() and not (folder / _CARD).exists() and (folder.is_file() or _would_overwrite(folder)):
+            raise InputError(f"{folder} holds files that the model's would replace. Give it a folder of its own.")
+        weights = safetensors.torch.save(self.tensors)
+        card = self.card.model_dump(mode="json") | {_CHECKSUM: hashlib.sha256(weights).hexdigest()}
+        files = {
+            _CARD: json.dumps(card, indent=1).encode(),
+            _WEIGHTS: weights,
+            "MLmodel": _describe_for_mlflow().encode(),
+            "requirements.txt": f"slidelake>={__version__}\n".encode(),
         }
-        with replacing(folder / _WEIGHTS) as draft:
-            draft.write_bytes(
-                safetensors.torch.save(self.tensors, {"card": digest(json.loads(texts[_CARD])["calibrations"])})
-            )
-        for name, text in texts.items():
+        for name, content in files.items():
             with replacing(folder / name) as draft:
-                draft.write_text(text, "utf-8")
+                draft.write_bytes(content)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         try:
             values = json.loads((folder / _CARD).read_bytes())
-            if values["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{folder} has format {values['format_version']}, which is too new. Upgrade slidelake."
-                )
-            with safetensors.safe_open(folder / _WEIGHTS, "pt") as file:
-                if file.metadata()["card"] != digest(values["calibrations"]):
-                    raise ValueError("its two files are of different models")
-            model = cls(Card.parse(values, source=folder / _CARD), safetensors.torch.load_file(folder / _WEIGHTS))
-            model.networks()
+            if (version := values["format_version"]) > FORMAT_VERSION:
+                raise InputError(f"{folder} has format {version}, which is too new. Upgrade slidelake.")
+            weights = (folder / _WEIGHTS).read_bytes()
+            if hashlib.sha256(weights).hexdigest() != values.pop(_CHECKSUM):
+                raise ValueError(f"{_WEIGHTS} is damaged, or another model's")
+            model = cls(Card.parse(values, source=folder / _CARD), safetensors.torch.load(weights))
+            if len(model.networks()) != len(model.card.calibrations):
+                raise ValueError(f"{_CARD} describes another number of fits")
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
             cause = str(error).splitlines()[0]
             raise InputError(f"{folder} is not a whole slidelake model ({cause}). Export it again.") from None
@@ -149,17 +153,35 @@ class Model:
             calibrations=[json.loads(stored[key]["record"])["calibration"] for key in own["final"]],
             margin=own["margin"],
             salt=run.key,
-            trained_on=sorted(
-                _disguise(run.key, patient) for patient in _fitted_patients(described, run.record["study"])
-            ),
+            trained_on=sorted(_marks(run.key, _fitted_slides(store, run, described))),
         )
         return cls(card, tensors)
 
 
-def _fitted_patients(described: Mapping[str, Any], study: Mapping[str, Any]) -> set[str]:
-    final = [it for it in described["splits"] if (it["fold"] is None) == (study["final"] == "refit")]
-    return {described["patients"][number][1] for it in final for number in it["train"] + it["validation"]}
+def _fitted_slides(store: Store, run: runs.Run, described: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Of the patients that any member was trained or validated on, as the run saw them."""
+    final = [it for it in described["splits"] if (it["fold"] is None) == (run.record["study"]["final"] == "refit")]
+    patients = {tuple(described["patients"][number]) for it in final for number in it["train"] + it["validation"]}
+    slides = Store(store.root, run.record["snapshot"])["slides"].read(["cohort", "patient", "slide", "digest"])
+    return [row for row in slides.to_pylist() if (row["cohort"], row["patient"]) in patients]
 
 
-def _disguise(salt: str, patient: str) -> str:
-    return digest(salt, patient.casefold())[:16]
+def _marks(salt: str, slides: Iterable[Mapping[str, Any]]) -> set[str]:
+    """Imported slides have no digest, so their names stand in."""
+    names = (name for row in slides for name in (row["patient"], row["digest"] or row["slide"]))
+    return {digest(salt, name.casefold())[:16] for name in names}
+
+
+def _would_overwrite(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (_WEIGHTS, "MLmodel", "requirements.txt"))
+
+
+def _describe_for_mlflow() -> str:
+    """MLflow drops parameters that a signature does not declare, and each needs a default."""
+    defaults = [("patient_regex", "string", ""), ("weights", "string", ""), ("mpp", "double", 0.0)]
+    signature = {
+        "inputs": json.dumps([{"type": "string"}]),
+        "params": json.dumps([{"name": name, "type": kind, "default": default} for name, kind, default in defaults]),
+    }
+    flavour = {"loader_module": "slidelake.tracking.flavour", "python_version": platform.python_version()}
+    return yaml.safe_dump({"flavors": {"python_function": flavour}, "signature": signature})

@@ -1,8 +1,10 @@
 """A patient's prediction, in the words and columns that users get."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from slidelake.prediction.model import Model
+from slidelake.reports.headline import Headline
 from slidelake.tasks import regression
 from slidelake.tasks.base import Columns
 from slidelake.tasks.classification import Classification
@@ -13,7 +15,7 @@ def score_columns(model: Model, columns: Columns) -> dict[str, Any]:
     task, rows = model.task, model.task.rows(None, columns)
     found: dict[str, Any] = {"prediction": float(rows["prediction"][0])}
     if isinstance(task, regression.Regression):
-        if margin := model.card.margin:
+        if (margin := model.card.margin) is not None:
             found |= {"low": found["prediction"] - margin, "high": found["prediction"] + margin}
         for threshold in task.thresholds:
             name, positive = regression.threshold_name(threshold), regression.calls(threshold, columns)[0]
@@ -26,9 +28,12 @@ def score_columns(model: Model, columns: Columns) -> dict[str, Any]:
     return found | {"class": str(rows["predicted_class"][0])} | chances
 
 
-def score_meaning(model: Model, scores: dict[str, Any]) -> str:
-    """What a patch's score is, for a colour bar."""
+def headline(model: Model, row: Mapping[str, Any]) -> Headline:
     task = model.task
     if isinstance(task, Classification):
-        return f"Probability of {task.classes[1] if task.width == 2 else scores['class']}"
-    return "Risk" if isinstance(task, Survival) else "Prediction"
+        name = task.classes[1] if task.width == 2 else row["class"]
+        return Headline(f"Probability of {name}", row[f"probability_{name}"], (0, 1))
+    if isinstance(task, Survival):
+        return Headline("Risk", row["prediction"], None)
+    ranges = [calibration["range"] for calibration in model.card.calibrations]
+    return Headline("Prediction", row["prediction"], (min(low for low, _ in ranges), max(high for _, high in ranges)))

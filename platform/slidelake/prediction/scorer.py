@@ -1,7 +1,8 @@
 """A model's view of one patient."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ import torch
 from slidelake.bags.bag import Bag, Patches
 from slidelake.bags.clusters import cluster_patients
 from slidelake.bags.pool import Pool
+from slidelake.errors import SlideError
+from slidelake.models.network import MODELS
 from slidelake.prediction.model import Model
 from slidelake.tasks.base import Columns, ensemble
 from slidelake.training.novelty import novelty
@@ -17,14 +20,17 @@ from slidelake.training.stack import Stack
 _ALONE_AT_ONCE = 2048
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(NamedTuple):
     """A value for each of a patient's patches, whether or not training sampled them."""
 
     scores: np.ndarray
     """What the model predicts from that patch alone."""
     attention: np.ndarray
     """Its weight in the prediction, where 1 is an even share."""
+
+    def split(self, lengths: Sequence[int]) -> list["Evidence"]:
+        ends = np.cumsum(lengths)[:-1]
+        return list(map(Evidence, np.split(self.scores, ends), np.split(self.attention, ends)))
 
 
 class Scorer:
@@ -36,12 +42,21 @@ class Scorer:
 
     def predict(self, patches: Patches) -> Columns:
         """Through the same bags and the same code as a study's own predictions."""
+        self._require_usable(patches)
         bagging = self._model.configuration.bagging
         pool = Pool([patches], [len(patches.vectors)], patches.vectors.shape[1], self._device)
         if bagging.k:
             pool.clusters[bagging.k] = list(cluster_patients([patches.vectors], bagging.k, self._device))
         only, draws = np.zeros((1, 1), int), pool.sampler(bagging).draws
         return self._decode([stack.evaluate(pool, only, bagging, draws=draws)[0][0] for stack in self._stacks])
+
+    def _require_usable(self, patches: Patches) -> None:
+        configuration = self._model.configuration
+        if configuration.needs_positions and patches.positions is None:
+            raise SlideError("the model needs patches' coordinates, and these came without. Give files that have them")
+        limit = MODELS[configuration.model].max_patches * (2 if configuration.merging else 1)
+        if configuration.bagging.bag_size == "all" and len(patches.vectors) > limit:
+            raise SlideError(f"{configuration.model} takes up to {limit:,} patches. Train it with a bag_size")
 
     def novelty(self, vectors: np.ndarray) -> float:
         """Of one slide. Above 1, it is unlike the training patients."""
@@ -71,7 +86,7 @@ class Scorer:
         for rows in shuffled.tensor_split(1 if size == "all" else math.ceil(count / size)):
             own = bag((rows := rows.sort().values)[None])
             attention[rows] = len(rows) * torch.cat([it.attention(own) for it in self._networks]).mean(0).cpu()
-        return Evidence(scores, attention.numpy())
+        return Evidence(scores.astype(np.float32), attention.numpy())
 
     def _decode(self, outputs: list[torch.Tensor]) -> Columns:
         pairs = zip(outputs, self._model.card.calibrations, strict=True)

@@ -22,13 +22,13 @@ def cut_patch(slide: Slide, x: int, y: int, extent: int) -> Image.Image:
     return Image.fromarray(pixels).resize((SIDE, SIDE), Image.Resampling.LANCZOS)
 
 
-def contact_sheet(patches: Sequence[tuple[Image.Image | None, str]]) -> Image.Image:
+def contact_sheet(patches: Sequence[tuple[Image.Image | None, str]], columns: int = COLUMNS) -> Image.Image:
     """Each with a caption of up to two lines."""
     width, height = SIDE + _GAP, SIDE + _CAPTION
-    sheet = Image.new("RGB", (width * min(COLUMNS, len(patches)), height * -(-len(patches) // COLUMNS)), "white")
+    sheet = Image.new("RGB", (width * min(columns, len(patches)), height * -(-len(patches) // columns)), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
     for number, (patch, caption) in enumerate(patches):
-        left, top = number % COLUMNS * width, number // COLUMNS * height
+        left, top = number % columns * width, number // columns * height
         sheet.paste(patch or Image.new("RGB", (SIDE, SIDE), "lightgrey"), (left, top))
         pen.text((left, top + SIDE + 2), "\n".join(line[:26] for line in caption.split("\n")), "black", font)
     return sheet

@@ -1,17 +1,22 @@
 """Patches' scores and attention, over the slide and as GeoJSON."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import matplotlib
+import cv2
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from PIL import Image
 
 from slidelake.slides.overview import Overview
 
-LONGEST_PX = 1000
-_SCORE_COLOURS, _ATTENTION_COLOURS = "RdYlBu_r", "viridis"
+LONGEST_PX = 800
+_PANEL_IN, _GAP_IN, _OPACITY = 4.6, 0.2, 0.65
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,14 @@ class Layout:
     extent: float
     microns: float | None
     """Per unit of `corners`."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    values: np.ndarray
+    """One for each patch."""
+    label: str
+    scale: ScalarMappable
 
 
 def rasterise(layout: Layout, values: np.ndarray, canvas: Overview) -> np.ma.MaskedArray:
@@ -43,37 +56,56 @@ def blank_canvas(layout: Layout) -> Overview:
     )
 
 
-def draw_heatmap(canvas: Overview, layout: Layout, scores: np.ndarray, attention: np.ndarray, meaning: str) -> Figure:
+def draw_heatmap(canvas: Overview, layout: Layout, panels: Sequence[Panel]) -> Image.Image:
+    """The slide with its scale bar, then the slide under each panel's colours."""
     down, across = canvas.pixels.shape[:2]
-    # Fixed places: a layout engine would draw everything twice.
-    side = 4.6 * min(1.6, down / across)
-    figure = Figure(figsize=(14.4, height := side + 0.85), dpi=100)
-    panels = [
-        (None, "", ""),
-        (scores, f"{meaning}, from each patch alone", _SCORE_COLOURS),
-        (attention, "Attention (1 is an even share)", _ATTENTION_COLOURS),
-    ]
-    for number, (values, label, colours) in enumerate(panels):
-        left = (number + 0.02) / 3
-        axes = figure.add_axes((left, 0.8 / height, 0.96 / 3, side / height), xticks=[], yticks=[])
-        if values is None:
-            axes.imshow(canvas.pixels)
-            if layout.microns:
-                _scale_bar(axes, layout.microns * canvas.downsample, across, down)
-            continue
-        scale, grid = _colour_scale(values, colours), rasterise(layout, values, canvas)
-        grey = canvas.pixels.mean(axis=2, keepdims=True)
-        tinted = 0.35 * grey + 0.65 * scale.to_rgba(grid.data, bytes=True)[..., :3]
-        axes.imshow(np.where(grid.mask[..., None], grey, tinted).astype(np.uint8))
-        bar = figure.add_axes((left + 0.03, 0.55 / height, 0.26, 0.15 / height))
-        figure.colorbar(scale, cax=bar, orientation="horizontal").set_label(label, parse_math=False)
-    return figure
+    # Fixed places, in inches: a layout engine would draw everything twice.
+    side = _PANEL_IN * np.clip(down / across, 0.2, 1.6)
+    width, height = (_PANEL_IN + _GAP_IN) * (1 + len(panels)), side + 0.85
+    figure = Figure(figsize=(width, height), dpi=100)
+
+    def add_axes(column: int, bottom: float, tall: float, inset: float = 0) -> Axes:
+        left = column * (_PANEL_IN + _GAP_IN) + _GAP_IN / 2 + inset
+        return figure.add_axes((left / width, bottom / height, (_PANEL_IN - 2 * inset) / width, tall / height))
+
+    def show(column: int, pixels: np.ndarray) -> Axes:
+        axes = add_axes(column, 0.8, side)
+        axes.set(xticks=[], yticks=[])
+        axes.imshow(pixels)
+        return axes
+
+    slide = show(0, canvas.pixels)
+    if layout.microns:
+        _scale_bar(slide, layout.microns * canvas.downsample, across, down)
+    for column, panel in enumerate(panels, 1):
+        show(column, tint(canvas, layout, panel))
+        bar = figure.colorbar(panel.scale, cax=add_axes(column, 0.55, 0.15, inset=0.4), orientation="horizontal")
+        bar.set_label(panel.label, parse_math=False)
+    drawn = FigureCanvasAgg(figure)
+    drawn.draw()
+    return Image.fromarray(np.asarray(drawn.buffer_rgba())[..., :3])
 
 
-def _colour_scale(values: np.ndarray, colours: str) -> Any:
+def tint(canvas: Overview, layout: Layout, panel: Panel) -> np.ndarray:
+    """The slide in grey, coloured where it has patches."""
+    grid = rasterise(layout, panel.values, canvas)
+    grey = cv2.cvtColor(cv2.cvtColor(canvas.pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    colours = np.ascontiguousarray(panel.scale.to_rgba(grid.data, bytes=True)[..., :3])
+    return np.where(grid.mask[..., None], grey, cv2.addWeighted(colours, _OPACITY, grey, 1 - _OPACITY, 0))
+
+
+def score_scale(scores: np.ndarray, limits: tuple[float, float] | None) -> ScalarMappable:
+    return ScalarMappable(Normalize(*(limits or _usual_range(scores))), "RdYlBu_r")
+
+
+def attention_scale(attention: np.ndarray) -> ScalarMappable:
+    return ScalarMappable(Normalize(*_usual_range(attention)), "viridis")
+
+
+def _usual_range(values: np.ndarray) -> tuple[float, float]:
     low, high = np.percentile(values, [1, 99])
     spare = max(0.0, 0.01 * max(abs(low), abs(high), 1e-6) - (high - low)) / 2  # or rounding would look like a pattern
-    return matplotlib.cm.ScalarMappable(matplotlib.colors.Normalize(low - spare, high + spare), colours)
+    return low - spare, high + spare
 
 
 def _scale_bar(axes: Axes, microns_per_pixel: float, across: int, down: int) -> None:
@@ -85,12 +117,12 @@ def _scale_bar(axes: Axes, microns_per_pixel: float, across: int, down: int) -> 
     axes.annotate(label, (left, level), (2, 8), textcoords="offset points", backgroundcolor="#ffffffc0")
 
 
-def as_geojson(layout: Layout, origin: tuple[int, int], scores: np.ndarray, attention: np.ndarray) -> dict[str, Any]:
+def as_geojson(layout: Layout, origin: tuple[int, int], scores: Panel, attention: np.ndarray) -> dict[str, Any]:
     """Level-0 pixels from the scanned area's `origin`, because QuPath crops a slide to that area."""
-    colours = _colour_scale(scores, _SCORE_COLOURS).to_rgba(scores, bytes=True)[:, :3].tolist()
-    outlines = (
-        (layout.corners - origin)[:, None] + layout.extent * np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
-    ).tolist()
+    colours = scores.scale.to_rgba(scores.values, bytes=True)[:, :3].tolist()
+    square = layout.extent * np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
+    outlines = ((layout.corners - origin)[:, None] + square).tolist()
+    measured = zip(outlines, colours, scores.values.tolist(), attention.tolist(), strict=True)
     tiles = [
         {
             "type": "Feature",
@@ -101,6 +133,6 @@ def as_geojson(layout: Layout, origin: tuple[int, int], scores: np.ndarray, atte
                 "measurements": {"score": score, "attention": weight},
             },
         }
-        for outline, colour, score, weight in zip(outlines, colours, scores.tolist(), attention.tolist(), strict=True)
+        for outline, colour, score, weight in measured
     ]
     return {"type": "FeatureCollection", "origin": list(origin), "features": tiles}

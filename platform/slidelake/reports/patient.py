@@ -1,14 +1,13 @@
 """A patient's folder: a page and, for each slide, a heatmap, its top patches and GeoJSON."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
 from slidelake import remote
@@ -16,67 +15,88 @@ from slidelake.errors import SlideError
 from slidelake.outputs import file_name, replacing
 from slidelake.reports import heatmap
 from slidelake.reports.contact_sheet import COLUMNS, contact_sheet, cut_patch, require_unchanged
+from slidelake.reports.headline import Headline
 from slidelake.reports.page import inline_picture, number, render
 from slidelake.slides.overview import read_overview
 from slidelake.slides.slide import Slide, open_slide
 from slidelake.store.vectors import as_corners
 
-_IN_THE_HEADLINE = ("patient", "prediction", "low", "high", "unfamiliar", "trained_on", "slides_left_out")
+PLACE_COLUMNS = ["x", "y", "extent", "x_um", "y_um"]
+_SHOWN_APART = ("patient", "prediction", "low", "high", "unfamiliar", "novelty", "trained_on", "slides_left_out")
+_COMPARISONS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+
+
+class ScoredSlide(NamedTuple):
+    row: Mapping[str, Any]
+    """Of the lake's `slides`."""
+    places: pa.Table
+    """Its patches' `PLACE_COLUMNS`."""
+    scores: np.ndarray
+    attention: np.ndarray
 
 
 def write_patient(
-    folder: Path, card: Any, row: Mapping[str, Any], meaning: str, slides: Sequence[Sequence[Any]]
+    folder: Path, card: Any, row: Mapping[str, Any], headline: Headline, slides: Sequence[ScoredSlide]
 ) -> None:
-    """Each of `slides` is its row in the lake, its patches' places, and their evidence."""
-    shown = [_write_slide(folder, slide, places, it.scores, it.attention, meaning) for slide, places, it in slides]
-    score = row.get(f"probability_{meaning.removeprefix('Probability of ')}", row["prediction"])
-    details = {name: value for name, value in row.items() if name not in _IN_THE_HEADLINE}
+    """`card` is the model's, and `row` the patient's in the table of scores."""
+    # One scale for all of a patient's slides, so that a colour means the same on each.
+    scores, attention = np.concatenate([it.scores for it in slides]), np.concatenate([it.attention for it in slides])
+    score_scale = heatmap.score_scale(scores, headline.limits)
+    attention_scale = None if np.allclose(attention, 1, atol=1e-4) else heatmap.attention_scale(attention)
+    shown = []
+    for slide in slides:
+        panels = [heatmap.Panel(slide.scores, f"{headline.label}, from each patch alone", score_scale)]
+        if attention_scale:
+            panels.append(heatmap.Panel(slide.attention, "Attention (1 is an even share)", attention_scale))
+        shown.append(_write_slide(folder, slide, panels))
+    details = {_in_words(name): value for name, value in row.items() if name not in _SHOWN_APART}
     page = render(
         "patient.html",
         title=row["patient"],
         card=card,
         row=row,
-        score=score,
-        meaning=meaning,
+        headline=headline,
         details=details,
         slides=shown,
+        attends=attention_scale is not None,
     )
     with replacing(folder / "index.html") as draft:
         draft.write_text(page, "utf-8")
 
 
-def _write_slide(
-    folder: Path, row: Mapping[str, Any], places: pa.Table, scores: np.ndarray, attention: np.ndarray, meaning: str
-) -> dict[str, str | None]:
+def _in_words(column: str) -> str:
+    if found := re.fullmatch(r"class_(gt|ge|lt|le)(.+)", column):
+        return f"Class at {_COMPARISONS[found[1]]} {found[2]}"
+    words = re.sub(r"^probability_event_by_", "Probability of an event by ", column)
+    words = re.sub(r"^class_", "Class at the ", re.sub(r"^probability_", "Probability of ", words))
+    return words[0].upper() + words[1:]
+
+
+def _write_slide(folder: Path, scored: ScoredSlide, panels: list[heatmap.Panel]) -> dict[str, str | None]:
+    """Returns what the page shows of it."""
+    row, pixels = scored.row, as_corners(scored.places, "x", "y")
     shown: dict[str, str | None] = {"name": row["slide"], "heatmap": None, "top": None, "note": None}
-    pixels, stem = as_corners(places, "x", "y"), file_name(row["slide"])
-    if (corners := as_corners(places, "x_um", "y_um") if pixels is None else pixels) is None:
+    if (corners := as_corners(scored.places, "x_um", "y_um") if pixels is None else pixels) is None:
         return shown | {"note": "Its vectors came without coordinates, so there is no heatmap."}
-    layout = heatmap.Layout(
-        corners, places["extent"][0].as_py() or _spacing(corners), 1 if pixels is None else row["mpp"]
-    )
-    pictures = {}
-    with ExitStack() as resources:
-        try:
-            if pixels is None or not row["uri"]:
-                raise SlideError("only its vectors were imported, not the slide")
-            slide = resources.enter_context(open_slide(path := resources.enter_context(remote.local_copy(row["uri"]))))
+    extent = scored.places["extent"][0].as_py() or _spacing(corners)
+    layout, pictures = heatmap.Layout(corners, extent, 1 if pixels is None else row["mpp"]), {}
+    try:
+        if pixels is None or not row["uri"]:
+            raise SlideError("only its vectors were imported, not the slide")
+        with remote.local_copy(row["uri"]) as path, open_slide(path) as slide:
             require_unchanged(path, row)
             canvas = read_overview(slide, row["mpp"], at_mpp=max(slide.bounds[2:]) * row["mpp"] / heatmap.LONGEST_PX)
-            pictures["top"] = _top_patches(slide, layout, scores, attention)
-        except (SlideError, OSError) as error:
-            canvas, slide, shown["note"] = heatmap.blank_canvas(layout), None, f"The tissue is not shown: {error}."  # type: ignore[assignment]
-    drawn = FigureCanvasAgg(heatmap.draw_heatmap(canvas, layout, scores, attention, meaning))
-    drawn.draw()
-    pictures["heatmap"] = Image.fromarray(np.asarray(drawn.buffer_rgba())[..., :3])
+            pictures["top"] = _top_patches(slide, layout, scored, attends=len(panels) > 1)
+        origin = canvas.origin
+    except (SlideError, OSError) as error:
+        canvas, origin, shown["note"] = heatmap.blank_canvas(layout), (0, 0), f"The tissue is not shown: {error}."
+    pictures["heatmap"], stem = heatmap.draw_heatmap(canvas, layout, panels), file_name(row["slide"])
     for kind, picture in pictures.items():
         with replacing(folder / f"{stem}.{kind}.png") as draft:
             picture.save(draft, compress_level=1)
     if pixels is not None:
         with replacing(folder / f"{stem}.geojson") as draft:
-            draft.write_text(
-                json.dumps(heatmap.as_geojson(layout, canvas.origin if slide else (0, 0), scores, attention))
-            )
+            draft.write_text(json.dumps(heatmap.as_geojson(layout, origin, panels[0], scored.attention)))
     return shown | {kind: inline_picture(picture) for kind, picture in pictures.items()}
 
 
@@ -87,15 +107,13 @@ def _spacing(corners: np.ndarray) -> float:
     return float(np.median(along)) if len(along) else 256.0
 
 
-def _top_patches(slide: Slide, layout: heatmap.Layout, scores: np.ndarray, attention: np.ndarray) -> Image.Image:
-    rankings = {"Highest score": -scores, "Lowest score": scores, "Most attention": -attention}
-    return contact_sheet(
-        [
-            (
-                cut_patch(slide, *layout.corners[at], round(layout.extent)),
-                f"{why}\nscore {number(scores[at])}, attention {attention[at]:.1f}",
-            )
-            for why, ranking in rankings.items()
-            for at in np.argsort(ranking, kind="stable")[:COLUMNS]
-        ]
-    )
+def _top_patches(slide: Slide, layout: heatmap.Layout, scored: ScoredSlide, *, attends: bool) -> Image.Image:
+    """A row for each ranking."""
+    rankings = {"Highest score": (scored.scores, -1), "Lowest score": (scored.scores, 1)}
+    rankings |= {"Most attention": (scored.attention, -1)} if attends else {}
+    patches = []
+    for why, (values, sign) in rankings.items():
+        for at in np.argsort(sign * values, kind="stable")[:COLUMNS]:
+            (x, y), value = layout.corners[at], number(float(values[at]))
+            patches.append((cut_patch(slide, x, y, round(layout.extent)), f"{why}: {value}\nx {x:,}, y {y:,}"))
+    return contact_sheet(patches, columns=len(patches) // len(rankings))

@@ -16,8 +16,9 @@ class Predictor:
 
     def predict(self, paths: Any, params: dict[str, Any] | None = None) -> Any:
         """From a list, or one column, of paths to a data frame with a row per patient."""
-        listed = np.ravel(paths).tolist()
-        return predict_files(self.model, listed, Options(out=None), Resources(ray=False), **(params or {})).to_pandas()
+        given = {name: value for name, value in (params or {}).items() if value}
+        options = Options(out=None, weights=Path(given.pop("weights")) if "weights" in given else None)
+        return predict_files(self.model, np.ravel(paths).tolist(), options, Resources(ray=False), **given).to_pandas()
 
 
 def _load_pyfunc(path: str) -> Predictor:

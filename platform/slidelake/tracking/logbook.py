@@ -14,6 +14,7 @@ from typing import Any
 import mlflow
 import sqlalchemy.exc
 from mlflow.entities import Metric, Param, ViewType
+from mlflow.store.artifact.utils.models import get_model_name_and_version
 
 from slidelake.errors import InputError, SlidelakeError
 from slidelake.prediction.model import Model
@@ -21,54 +22,69 @@ from slidelake.reports.results import Results
 from slidelake.settings import digest
 from slidelake.store import runs
 from slidelake.store.store import Store
+from slidelake.tracking import database, view
 from slidelake.tracking.server import Server
 
-_KEY, _RUN, _BEST = "slidelake.key", "slidelake.run", "best_on_validation"
+_KEY, _RUN, _FILES = "slidelake.key", "slidelake.run", "slidelake.files"
+"""Tags: a digest of what was logged, the study's run that logged it, and the run whose report it holds."""
 _SUMMARY_SUFFIX = {"pooled": "", "median": "_median_of_fits"}
 
 
 @contextmanager
-def connected(server: Server) -> Iterator[mlflow.MlflowClient]:
+def connected(server: Server, advice: str = "The lake has lost nothing; try again.") -> Iterator[mlflow.MlflowClient]:
     logging.getLogger("mlflow").setLevel(logging.ERROR)
-    if server.folder:
-        server.folder.mkdir(exist_ok=True)
     try:
+        if server.folder:
+            database.create(server.folder)
+            database.follow_lake(server.folder)
         yield mlflow.MlflowClient(server.uri)
     except (mlflow.MlflowException, sqlalchemy.exc.SQLAlchemyError) as error:
-        cause = str(error).splitlines()[0].replace(server.uri, server.shown)[:300]
-        raise SlidelakeError(
-            f"MLflow at {server.shown} failed: {cause} The lake has lost nothing; try again."
-        ) from None
+        cause = str(error).splitlines()[0].replace(server.uri, server.shown)[:300].rstrip(".")
+        raise SlidelakeError(f"MLflow at {server.shown} failed: {cause}. {advice}") from None
 
 
 def log_run(server: Server, store: Store, results: Results, report: str) -> None:
     """Configurations that are there already, with the same fits and numbers, are not logged again."""
     with connected(server) as client:
-        book = _Logbook(client, _experiment(client, server, results.run.study), store, results)
+        experiment = _experiment(client, server, results.run.study)
+        book, current, best = _Logbook(client, experiment, store, results), [], []
         for population, described in results.populations.items():
-            for name in results.names:
-                parent = book.configuration(population, name)
-                if name == described["best"]:
-                    with book.folder(parent) as folder:
-                        (folder / "report.html").write_text(report, "utf-8")
-                        (folder / "run.json").write_text(json.dumps(results.run.record))
-                        Model.from_run(store, results.run, population=population).save(folder / "model")
-                    client.set_tag(parent, _BEST, results.run.id)
+            parents = {name: book.configuration(population, name) for name in results.names}
+            current += parents.values()
+            best.append(winner := parents[described["best"]])
+            client.set_tag(winner, _FILES, results.run.id)  # first, so that a purge finds even half of them
+            with book.folder(winner) as folder:
+                (folder / "report.html").write_text(report, "utf-8")
+                (folder / "run.json").write_text(json.dumps(results.run.record))
+                Model.from_run(store, results.run, population=population).save(folder / "model")
+        book.mark(view.CURRENT, current)
+        book.mark(view.BEST, best)
+        for key, value in view.view_tags(*_leading_columns(results)).items():
+            client.set_experiment_tag(experiment, key, value)
+
+
+def _leading_columns(results: Results) -> tuple[list[str], list[str]]:
+    """The main metric wherever it was measured, and the settings that tell configurations apart."""
+    splits = sorted(dict.fromkeys(it.split for it in results.settings), key=lambda split: split != "test")
+    main, *external = (_metric_name({"split": split, "metric": results.main}) for split in splits)
+    varied = [key for key in results.run.record["study"]["grid"] if results.varied(key)]
+    settings = ["population"] * (len(results.populations) > 1) + ["extractor", "model", *varied]
+    return [main, f"{main}_low", f"{main}_high", *external], list(dict.fromkeys(settings))
 
 
 def _experiment(client: mlflow.MlflowClient, server: Server, name: str) -> str:
     if (experiment := client.get_experiment_by_name(name)) is None:
-        location = server.folder and _artifacts(server.folder, name).as_uri()
+        location = server.folder and database.artifacts(server.folder, name).as_uri()
         return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
     if experiment.lifecycle_stage != "active":
         client.restore_experiment(experiment.experiment_id)
     return str(experiment.experiment_id)
 
 
-def _search(client: mlflow.MlflowClient, experiment: str, view: int = ViewType.ACTIVE_ONLY) -> Iterator[Any]:
+def _search(client: mlflow.MlflowClient, experiment: str, kinds: int = ViewType.ACTIVE_ONLY) -> Iterator[Any]:
     token = None
     while True:
-        page = client.search_runs([experiment], f"tags.`{_RUN}` != ''", view, page_token=token)
+        page = client.search_runs([experiment], f"tags.`{_RUN}` != ''", kinds, page_token=token)
         yield from page
         if not (token := page.token):
             return
@@ -82,26 +98,24 @@ class _Logbook:
             self._rows.setdefault((row["population"], row["configuration"]), []).append(row)
         earlier = list(_search(client, experiment))
         whole = {it.info.run_id for it in earlier if it.info.status == "FINISHED"}
-        self._logged = {it.data.tags.get(_KEY): it.info.run_id for it in earlier if it.info.run_id in whole}
+        self._earlier_tags = {it.info.run_id: it.data.tags for it in earlier if it.info.run_id in whole}
+        self._logged = {tags[_KEY]: run for run, tags in self._earlier_tags.items() if _KEY in tags}
         for it in earlier:  # what an interrupted attempt left
             if it.data.tags.get("mlflow.parentRunId", it.info.run_id) not in whole:
                 client.delete_run(it.info.run_id)
 
     def configuration(self, population: str, name: str) -> str:
         run, described = self._results.run, self._results.populations[population]
-        own, rows = (
-            described["configurations"].get(name, {"settings": {"model": name}, "fits": []}),
-            self._rows[population, name],
-        )
+        without_fits = {"settings": {"model": name}, "fits": []}  # `trivial` and `selected`
+        own, rows = described["configurations"].get(name, without_fits), self._rows[population, name]
         summary = dict(_summary(rows))
         if (key := digest(population, name, own["fits"], summary)) in self._logged:
             return str(self._logged[key])
         several = len(self._results.populations) > 1
         settings = own["settings"] | {"population": population}
         tags = {_KEY: key, "code_version": run.record["code_version"], "snapshot": json.dumps(run.record["snapshot"])}
-        parent = self._start(
-            f"{population}: {name}" if several else name, settings, tags, {k: [v] for k, v in summary.items()}
-        )
+        series = {metric: [value] for metric, value in summary.items()}
+        parent = self._start(f"{population}: {name}" if several else name, settings, tags, series)
         fits = runs.read_fits(self._store, own["fits"], ["record", "checkpoint"])
         for fit, split in zip(own["fits"], described["splits"], strict=False):
             place = {"seed": split["seed"], "fold": split["fold"]}
@@ -112,12 +126,20 @@ class _Logbook:
             }
             label = f"seed {split['seed']} " + ("refit" if split["fold"] is None else f"fold {split['fold']}")
             curves = json.loads(fits[fit]["record"])["curves"]
-            child = self._start(label, settings | place, {"mlflow.parentRunId": parent}, scores | curves)
+            child = self._start(f"{name}, {label}", settings | place, {"mlflow.parentRunId": parent}, scores | curves)
             with self.folder(child) as folder:
                 (folder / "checkpoint.safetensors").write_bytes(fits[fit]["checkpoint"])
             self._client.set_terminated(child)
         self._client.set_terminated(parent)
         return parent
+
+    def mark(self, tag: str, marked: Collection[str]) -> None:
+        """Give these runs the tag, and take it from all others."""
+        had = {run for run, tags in self._earlier_tags.items() if tag in tags}
+        for run in had.difference(marked):
+            self._client.delete_tag(run, tag)
+        for run in set(marked) - had:
+            self._client.set_tag(run, tag, "true")
 
     def _start(self, name: str, settings: dict[str, Any], tags: dict[str, str], series: dict[str, list[float]]) -> str:
         run = self._client.create_run(self._experiment, tags=tags | {_RUN: self._results.run.id}, run_name=name)
@@ -150,12 +172,16 @@ def _summary(rows: list[dict[str, Any]]) -> Iterator[tuple[str, float]]:
 def download_model(server: Server, uri: str, folder: Path) -> Model:
     """Only its JSON and tensors are read: none of the code that an MLflow model may carry is run."""
     try:
-        with connected(server):
-            path = mlflow.artifacts.download_artifacts(
-                uri, dst_path=str(folder), tracking_uri=server.uri, registry_uri=server.uri
-            )
+        with connected(server, advice="Check the URI.") as client:
+            source = uri
+            if uri.startswith("models:/"):  # left to itself, MLflow would ask a new ./mlflow.db
+                *name, version = get_model_name_and_version(client, uri)
+                if not name:
+                    raise SlidelakeError("Give models:/NAME/VERSION, or models:/NAME@ALIAS.")
+                source = client.get_model_version_download_uri(name[0], version)
+            path = mlflow.artifacts.download_artifacts(source, dst_path=str(folder), tracking_uri=server.uri)
     except (SlidelakeError, OSError) as error:
-        raise InputError(f"{uri} could not be fetched. Check the URI. {error}") from None
+        raise InputError(f"{uri} could not be fetched. {error}") from None
     return Model.load(Path(path))
 
 
@@ -166,11 +192,7 @@ def forget_runs(server: Server, forgotten: Collection[runs.Run]) -> None:
         for study in {run.study for run in forgotten}:
             experiment = client.get_experiment_by_name(study)
             for it in list(_search(client, experiment.experiment_id, ViewType.ALL)) if experiment else ():
-                if ids & {it.data.tags[_RUN], it.data.tags.get(_BEST)}:
+                if ids & {it.data.tags[_RUN], it.data.tags.get(_FILES)}:
                     client.delete_run(it.info.run_id)
                     if server.folder:
-                        shutil.rmtree(_artifacts(server.folder, study) / it.info.run_id, ignore_errors=True)
-
-
-def _artifacts(folder: Path, study: str) -> Path:
-    return folder / "artifacts" / digest(study)[:16]
+                        shutil.rmtree(database.artifacts(server.folder, study) / it.info.run_id, ignore_errors=True)

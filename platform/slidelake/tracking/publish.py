@@ -1,5 +1,6 @@
 """Writing a finished run's report, and logging the run, once."""
 
+import shutil
 from contextlib import suppress
 
 from slidelake import remote
@@ -15,13 +16,16 @@ def report_uri(store: Store, study: str) -> str:
     return f"{store.root}/reports/{file_name(study)}.html"
 
 
+def _receipts(store: Store, server: Server) -> str:
+    """Inside the lake's own MLflow folder, so that they go when it does."""
+    return f"{server.folder or f'{store.root}/reports'}/.logged"
+
+
 def publish(store: Store, server: Server, results: Results) -> None:
     # A receipt spares a finished study the seconds that importing MLflow takes.
-    report, receipt = (
-        report_uri(store, results.run.study),
-        f"{store.root}/reports/.logged/{digest(results.run.id, server.shown)}",
-    )
-    if remote.exists(receipt) and remote.exists(report) and (not server.folder or server.folder.exists()):
+    report = report_uri(store, results.run.study)
+    receipt = f"{_receipts(store, server)}/{digest(results.run.id, server.shown)}"
+    if remote.exists(receipt) and remote.exists(report):
         return
     from slidelake.reports.study import study_page
     from slidelake.tracking.logbook import log_run
@@ -42,4 +46,5 @@ def retract(store: Store, runs: list[Run]) -> None:
     if runs and remote.exists(f"{store.root}/mlflow"):
         from slidelake.tracking.logbook import forget_runs
 
-        forget_runs(Server.own(store.root), runs)
+        forget_runs(server := Server.own(store.root), runs)
+        shutil.rmtree(_receipts(store, server), ignore_errors=True)  # a later run may have shared their configurations

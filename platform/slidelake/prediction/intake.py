@@ -1,0 +1,120 @@
+"""Getting new slides' vectors, made just as those that the model was trained on."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from slidelake.cluster.session import Resources
+from slidelake.console import log
+from slidelake.errors import InputError, PartlyFailedError, SlideError, some
+from slidelake.extraction.embed import Limits, embed, plan_work
+from slidelake.extraction.request import as_extractor, resolve_exactly
+from slidelake.ingest.catalogue import Naming, SlideRow, from_name
+from slidelake.ingest.formats import SUFFIXES
+from slidelake.ingest.importing import import_features
+from slidelake.ingest.slides import add_slides
+from slidelake.slides.files import slide_name
+from slidelake.sql.bags import NOT_NORMAL
+from slidelake.sql.session import Session
+from slidelake.store.store import Store, StoredExtractor, differences
+
+Failures = dict[str, str]
+"""Why, by file, slide or patient."""
+
+_FEW_SLIDES = 4  # Ray takes longer to start than a GPU takes for these
+
+
+def enter_files(
+    store: Store, cohort: str, paths: Sequence[str | os.PathLike[str]], trained: StoredExtractor, **naming: Any
+) -> Failures:
+    """Add slides or import vectors, whichever the model takes."""
+    for path in map(Path, paths):
+        if trained.imported and path.exists() and not _holds(path, SUFFIXES):
+            raise InputError(
+                f"{path} holds no feature files. This model was trained on imported vectors ({trained.name}), which "
+                "slidelake cannot make from slides. Give files that the same tool made with the same settings."
+            )
+        if not trained.imported and path.suffix.lower() in (".h5", ".hdf5", ".pt"):  # Parquet may be a manifest
+            raise InputError(
+                f"{path} holds another tool's vectors, and this model takes only those that it makes. Give the slides."
+            )
+    try:
+        with _silenced():  # their messages are about a lake that the user never sees
+            if trained.imported:
+                import_features(store, cohort, paths, extractor=trained.name, **naming)
+            else:
+                add_slides(store, cohort, paths, **naming)
+    except PartlyFailedError as error:
+        if isinstance(error, InputError):  # every one of them
+            raise
+        return error.failures
+    return {}
+
+
+def patients_of(files: Failures, patient_regex: str | None) -> Iterator[str]:
+    """Whose slides these would have been, where their names tell."""
+    for name in (slide_name(Path(file)) for file in files):
+        with suppress(SlideError):
+            yield (from_name(name) | Naming(patient_regex).stated(name))["patient"]
+
+
+def _holds(path: Path, suffixes: Sequence[str]) -> bool:
+    return any(file.suffix.lower() in suffixes for file in (path.rglob("*") if path.is_dir() else [path]))
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+def choose_slides(store: Store, cohort: str, studied: str) -> tuple[str, set[str]]:
+    """The condition on `slides` to go by, and the slides that meet it.
+
+    The study's own may ask what nobody has said of new slides, such as their preparation or a manifest's column.
+    """
+    session = Session(store)
+
+    def meeting(condition: str) -> set[str]:
+        query = f"SELECT slide FROM slides WHERE cohort = $cohort AND ({condition}\n)"
+        return set(session.table(session.sql(query, {"cohort": cohort}))["slide"].to_pylist())
+
+    with suppress(InputError):
+        if names := meeting(studied):
+            return studied, names
+    if not (names := meeting(NOT_NORMAL)):
+        raise InputError("By their names these slides are all normal tissue, which the study left out. Give others.")
+    log.warning("No slide is known to meet the study's condition (%s), so all but normal tissue are scored.", studied)
+    return NOT_NORMAL, names
+
+
+def embed_missing(
+    store: Store, slides: Sequence[SlideRow], trained: StoredExtractor, weights: Path | None, resources: Resources
+) -> Failures:
+    """`trained` is the model's extractor, under the name that it has in this lake."""
+    if trained.imported or trained.name in store.extractors():
+        _require_alike(store.extractor(trained.name), trained)
+    if trained.imported:
+        return {}
+    wanted = [resolve_exactly(as_extractor(trained).model_copy(update={"name": trained.name}), weights, store)]
+    if len(plan_work(store, slides, wanted)) <= (1 if resources.address else _FEW_SLIDES):
+        resources = replace(resources, ray=False, address=None)
+    try:
+        embed(store, slides, wanted, resources, Limits())
+    except PartlyFailedError as error:
+        return error.failures
+    return {}
+
+
+def _require_alike(stored: StoredExtractor, trained: StoredExtractor) -> None:
+    if changes := differences(stored, trained):
+        remedy = "Give vectors made in the same way" if trained.imported else "Give --extractor a new name to embed as"
+        raise InputError(f"These are not the vectors that the model was trained on ({some(changes, 3)}). {remedy}.")

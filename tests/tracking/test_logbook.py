@@ -1,0 +1,174 @@
+"""MLflow itself, on SQLite, in a lake whose path has spaces."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import mlflow
+import numpy as np
+import pytest
+import safetensors.torch
+
+import slidelake
+from slidelake.errors import InputError, SlidelakeError
+from slidelake.tracking import logbook
+from slidelake.tracking.server import Server
+from tests.prediction.cohort import study, write_features
+
+GRID = {"extractor": ["signal", "noise"], "model": "attmil", "epochs": 3, "batch_size": 4, "learning_rate": 0.01}
+STUDY = study("which / one?", external={}, task="regression", grid=GRID)
+NAMES = ["noise attmil", "noise linear", "selected", "signal attmil", "signal linear", "trivial"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plain_report():
+    """Drawing the real one takes longer than all of these tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("slidelake.reports.study.study_page", lambda results: f"<p>{results.run.id}</p>")
+        yield
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, plain_report):
+    folder, random = tmp_path_factory.mktemp("tracking"), np.random.default_rng(0)
+    lake = slidelake.open(folder / "my lake 100%", ray=False)
+    for name, strength in (("signal", 0.2), ("noise", 0)):
+        for number in range(24):
+            write_features(folder / name / f"patient{number}.h5", random.normal(strength * number, 1, (8, 6)))
+        lake.import_features("own", folder / name, extractor=name)
+    (folder / "labels.csv").write_text("patient,share\n" + "".join(f"patient{it},{4 * it}\n" for it in range(24)))
+    lake.add_labels("own", folder / "labels.csv")
+    lake.run(STUDY)
+    return folder
+
+
+@pytest.fixture
+def logged(folder):
+    return slidelake.open(folder / "my lake 100%", ray=False)
+
+
+@pytest.fixture
+def copy(logged, tmp_path):
+    return slidelake.open(shutil.copytree(logged.uri, tmp_path / "a copy"), ray=False)
+
+
+def client_of(lake):
+    return mlflow.MlflowClient(Server.of(lake.uri).uri)
+
+
+def search(lake, condition="", **options):
+    client = client_of(lake)
+    return client.search_runs([client.get_experiment_by_name(STUDY["name"]).experiment_id], condition, **options)
+
+
+def best_run(lake):
+    (run,) = search(lake, "tags.best_on_validation = 'true'")
+    return run
+
+
+def test_the_saved_view_ranks_the_configurations_by_the_lake_s_numbers(logged):
+    tags = client_of(logged).get_experiment_by_name(STUDY["name"]).tags
+    view = json.loads(json.loads(tags["mlflow.sharedViewState.leaderboard"])["state"])
+    ranked = search(logged, view["searchFilter"], order_by=[f"{view['orderByKey']} DESC"])
+    assert sorted(run.info.run_name for run in ranked) == NAMES
+    named = [run.data.params["extractor"] for run in ranked if "extractor" in run.data.params]
+    assert named == ["signal", "signal", "noise", "noise"]
+    query = "SELECT configuration, value, low, high FROM metrics WHERE metric = 'pearson' AND scope = 'pooled'"
+    stored = {name: values for name, *values in logged.sql(query).fetchall()}
+    for run in ranked:
+        shown = [run.data.metrics[f"pearson{end}"] for end in ("", "_low", "_high")]
+        assert shown == pytest.approx(stored[run.info.run_name])
+
+
+def test_each_fit_is_a_child_with_its_curves_and_checkpoint(logged, tmp_path):
+    client, (parent,) = client_of(logged), search(logged, "run_name = 'signal attmil'")
+    children = search(logged, f"tags.`mlflow.parentRunId` = '{parent.info.run_id}'", order_by=["params.fold"])
+    assert [(it.data.params["fold"], it.info.status) for it in children] == [("0", "FINISHED"), ("1", "FINISHED")]
+    logged.export_model(STUDY["name"], tmp_path, configuration="signal attmil")
+    members = safetensors.torch.load_file(tmp_path / "weights.safetensors")
+    query = (
+        """SELECT corr(target, prediction) FROM predictions WHERE configuration = 'signal attmil' AND fold = $fold"""
+    )
+    for fold, child in enumerate(children):
+        for curve in ("training_loss", "validation_loss"):
+            assert sorted(it.step for it in client.get_metric_history(child.info.run_id, curve)) == [0, 1, 2]
+        assert child.data.metrics["fit/pearson"] == pytest.approx(logged.sql(query, fold=fold).fetchall()[0][0])
+        path = client.download_artifacts(child.info.run_id, "checkpoint.safetensors", str(tmp_path))
+        assert safetensors.torch.load_file(path)["head.weight"].equal(members[f"member.{fold}.head.weight"])
+
+
+def test_running_again_logs_nothing_even_without_the_receipt(logged, folder):
+    before = {run.info.run_id for run in search(logged)}
+    logged.run(STUDY)
+    shutil.rmtree(folder / "my lake 100%" / "mlflow" / ".logged")
+    logged.run(STUDY)
+    assert {run.info.run_id for run in search(logged)} == before
+    assert len(before) == len(NAMES) + 4 * 2
+
+
+def test_a_changed_study_keeps_the_old_runs_but_ranks_only_its_own(copy, logged):
+    untouched = sorted(Server.of(logged.uri).folder.rglob("*.*"))
+    copy.run(STUDY | {"grid": {"extractor": "noise", "model": "linear"}})
+    assert sorted(run.info.run_name for run in search(copy, "tags.current = 'true'")) == ["noise linear", "trivial"]
+    assert best_run(copy).info.run_name == "noise linear"
+    assert len(search(copy, "run_name = 'noise linear'")) == len(search(copy, "run_name = 'signal attmil'")) == 1
+    assert sorted(Server.of(logged.uri).folder.rglob("*.*")) == untouched, "a copy wrote into the original"
+
+
+def test_an_interrupted_logging_is_finished_by_the_next_run(copy, monkeypatch):
+    changed = STUDY | {"seeds": [1], "grid": {"extractor": "signal", "model": "linear"}}
+    with monkeypatch.context() as patch:
+        patch.setattr(logbook.mlflow.MlflowClient, "log_artifacts", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            copy.run(changed)
+    copy.run(changed)
+    assert {run.info.status for run in search(copy)} == {"FINISHED"}
+    assert len(search(copy, "params.seed = '1'")) == 2
+
+
+def test_the_model_is_registered_and_loaded_by_uri(logged, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files, name = [str(folder / "signal" / f"patient{it}.h5") for it in (2, 20)], STUDY["name"]
+    expected, uri = logged.predict(name, *files), f"runs:/{best_run(logged).info.run_id}/model"
+    assert logged.predict(uri, *files) == expected
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", Server.of(logged.uri).uri)
+        mlflow.register_model(uri, "hrd")
+        mlflow.MlflowClient().set_registered_model_alias("hrd", "champion", "1")
+        pyfunc = mlflow.pyfunc.load_model("models:/hrd/1")
+    assert logged.predict("models:/hrd/1", *files) == logged.predict("models:/hrd@champion", *files) == expected
+    assert pyfunc.predict(files).to_dict("list") == expected.to_pydict()
+    assert pyfunc.predict(files, {"patient_regex": "patient2"})["slides"].tolist() == [2]
+    for absent in ("models:/hrd/2", "models:/hrd", "runs:/0123/model", uri + "s"):
+        with pytest.raises(InputError, match="could not be fetched"):
+            logged.predict(absent, *files)
+    assert not list(tmp_path.iterdir()), "MLflow fell back on a store in the working folder"
+
+
+def test_a_moved_lake_still_gives_its_models(copy, logged, folder, tmp_path):
+    uri, file = f"runs:/{best_run(logged).info.run_id}/model", folder / "signal" / "patient3.h5"
+    expected = copy.predict(uri, file)
+    moved = slidelake.open(shutil.move(copy.uri, tmp_path / "elsewhere"), ray=False)
+    assert moved.predict(uri, file) == expected
+    assert best_run(moved).info.artifact_uri.startswith((tmp_path / "elsewhere").as_uri())
+
+
+def test_removing_a_study_leaves_no_patient_s_name_in_mlflow(copy, tmp_path):
+    def naming():
+        return [
+            it
+            for it in (tmp_path / "a copy" / "mlflow").rglob("*.*")
+            if it.is_file() and b"patient7" in it.read_bytes()
+        ]
+
+    assert [it.name for it in naming()] == ["run.json"]
+    copy.remove(study=STUDY["name"])
+    assert (naming(), list(search(copy))) == ([], [])
+
+
+def test_a_damaged_database_is_named_with_the_remedy(copy, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "a copy" / "mlflow" / "mlflow.db")) as database:
+        database.execute("DROP TABLE experiments")
+    with pytest.raises(SlidelakeError, match=r"mlflow\.db cannot be used.*delete"):
+        copy.run(STUDY)
