@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from slidelake.errors import InputError
 from slidelake.settings import digest
 
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
@@ -16,6 +17,8 @@ _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft, which takes the place of `path` only once it is whole."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:

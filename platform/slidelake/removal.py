@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from slidelake.errors import InputError, some, unknown
+from slidelake.errors import InputError, counted, some, unknown
 from slidelake.ingest.slides import find_slide
 from slidelake.slides.files import slide_name
 from slidelake.store import removal, runs
@@ -48,7 +48,7 @@ def plan_removal(
     selection = _select(store, cohort, patients, slides, purge=purge)
     catalogue = store["slides"].read()
     chosen = catalogue.filter(selection.mask(catalogue))
-    what = f"{len(chosen):,} slides of {len(chosen['patient'].unique()):,} patients in {cohort}"
+    what = f"{counted(len(chosen), 'slide')} of {counted(len(chosen['patient'].unique()), 'patient')} in {cohort}"
     if extractor:
         store.extractor(extractor)
         return Removal(
@@ -84,6 +84,8 @@ def _select(
 
 def _purge(store: Store, selection: removal.Selection, effects: list[str]) -> Removal:
     using, every = removal.runs_using(store, selection), runs.read_runs(store)
+    if elsewhere := _other_cohorts(store, selection):
+        effects.append(f"The same name is also in {some(elsewhere)}. If that is the same person, purge there too.")
     if using:
         effects.append(f"Delete the runs that used them, with their models and reports: {_listed(using)}.")
     if others := [run for run in every if run not in using]:
@@ -100,6 +102,13 @@ def _purge(store: Store, selection: removal.Selection, effects: list[str]) -> Re
     return Removal(effects, carry_out)
 
 
+def _other_cohorts(store: Store, selection: removal.Selection) -> list[str]:
+    """A pan-cancer table that is attached to two cohorts names the patient in both."""
+    named = [(it.cohort, it.rows["patient"].to_pylist()) for it in read_sheets(store, "labels")]
+    named += [(cohort, list(patients.names)) for cohort, patients in patients_by_cohort(store).items()]
+    return sorted({cohort for cohort, names in named if set(selection.patients) & set(names)} - {selection.cohort})
+
+
 def _study(store: Store, study: str) -> Removal:
     runs.latest_run(store, study)
     own = runs.read_runs(store, study)
@@ -108,11 +117,14 @@ def _study(store: Store, study: str) -> Removal:
         retract(store, own)
         runs.delete_runs(store, own)
 
-    return Removal([f"Delete {len(own)} runs of {study}, with their fits, results and snapshots."], carry_out)
+    return Removal(
+        [f"Delete {counted(len(own), 'run')} of {study}, with their fits, results and snapshots."], carry_out
+    )
 
 
 def _extractor(store: Store, name: str) -> Removal:
-    effects = [f"Delete {name}, with its vectors of {len(store.contents(store.extractor(name)).current):,} slides."]
+    store.extractor(name)  # its vectors are not opened: damage to them is a reason to remove it
+    effects = [f"Delete {name}, with all its vectors."]
     if using := [
         it for it in runs.read_runs(store) if any(name in p["extractors"] for p in it.record["populations"].values())
     ]:

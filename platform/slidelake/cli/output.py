@@ -8,6 +8,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -38,7 +39,7 @@ def write(result: Any, format: Format | None = None, out: Path | None = None) ->
     import pyarrow as pa
 
     from slidelake.outputs import replacing
-    from slidelake.sql.session import sql_errors
+    from slidelake.sql.failure import sql_errors
 
     format = format or (Format.__members__.get(out.suffix[1:].lower(), Format.csv) if out else Format.table)
     if format == Format.parquet and not out and sys.stdout.isatty():
@@ -72,8 +73,9 @@ def _write(schema: pa.Schema, batches: Iterator[pa.RecordBatch], format: Format,
         write_csv(file, schema.names, rows)
     elif format == Format.json:
         file.write("[")
+        names = [f"{name}_{at + 1}" if name in schema.names[:at] else name for at, name in enumerate(schema.names)]
         for number, row in enumerate(rows):
-            record = _finite(dict(zip(schema.names, row, strict=True)))
+            record = _finite(dict(zip(names, row, strict=True)))
             file.write(("," if number else "") + "\n" + json.dumps(record, default=_plain, ensure_ascii=False))
         file.write("\n]\n")
     else:
@@ -83,7 +85,9 @@ def _write(schema: pa.Schema, batches: Iterator[pa.RecordBatch], format: Format,
 
 
 def _plain(value: Any) -> Any:
-    return float(value) if hasattr(value, "as_integer_ratio") else str(value)
+    if not isinstance(value, Decimal):
+        return str(value)
+    return int(value) if value == value.to_integral_value() else float(value)  # DuckDB sums integers as decimals
 
 
 def _finite(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Other tools' feature files, a slide each: TRIDENT, STAMP 1 and 2, CLAM, and Parquet."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +16,10 @@ from slidelake.store.vectors import as_corners
 Format = Literal["trident", "stamp", "stamp1", "clam", "parquet"]
 SUFFIXES = (".h5", ".hdf5", ".parquet", ".pt")
 
-_STAMP_1_MICRONS = 256 / 224  # its coordinates count the pixels of 224 px patches that are 256 µm wide
+STAMP_1_UM, _STAMP_1_PX = 256.0, 224
+_STAMP_1_MICRONS = STAMP_1_UM / _STAMP_1_PX  # its coordinates count the pixels of its patches
+_METHOD_KEY = b"slidelake_method"
+_METHOD = ("encoder", "patch_px", "patch_um", "magnification")
 _STAMP_VERSION = "2.1.0"  # the first to read all of our attributes; STAMP refuses files newer than itself
 
 
@@ -38,7 +42,7 @@ class Features:
     @property
     def method(self) -> dict[str, Any]:
         """What the file says of how it was made."""
-        return {key: getattr(self, key) for key in ("encoder", "patch_px", "patch_um", "magnification")}
+        return {key: getattr(self, key) for key in _METHOD}
 
 
 def read_features(path: Path) -> Features:
@@ -75,12 +79,21 @@ def _read_stamp(file: h5py.File) -> Features:
             patch_um=size,
         )
     original = ~file["augmented"][()].astype(bool) if "augmented" in file else np.ones(len(vectors), bool)
-    microns = None if corners is None else corners[original] * _STAMP_1_MICRONS
-    return Features(vectors[original], microns=microns, encoder=encoder, augmented=int((~original).sum()))
+    microns = None if corners is None else corners[original].astype(np.float64) * _STAMP_1_MICRONS
+    return Features(
+        vectors[original],
+        microns=microns,
+        encoder=encoder,
+        patch_px=_STAMP_1_PX,
+        patch_um=STAMP_1_UM,
+        augmented=int((~original).sum()),
+    )
 
 
 def _read_trident(file: h5py.File) -> Features:
     """CLAM's files are TRIDENT's without the attributes."""
+    if "features" not in file:
+        raise SlideError("it has neither `features` nor `feats`. Import the folder of features, not of patches")
     features = file["features"]
     if "coords" not in file:
         return Features(features[()], encoder=_attribute(features, "encoder"))
@@ -108,7 +121,7 @@ def _read_tensor(path: Path) -> Features:
         tensor = None
     if not isinstance(tensor, torch.Tensor):
         raise SlideError("it does not hold one bare tensor, and nothing else is loaded. Import CLAM's h5 files")
-    return Features(tensor.detach().double().numpy())
+    return Features(tensor.detach().float().numpy())
 
 
 def _read_parquet(path: Path) -> Features:
@@ -119,14 +132,20 @@ def _read_parquet(path: Path) -> Features:
     def constant(name: str) -> Any:
         return table[name][0].as_py() if name in table.column_names and len(table) else None
 
+    method = json.loads((table.schema.metadata or {}).get(_METHOD_KEY, "{}"))
     vectors = np.stack(table["embedding"].to_numpy()) if len(table) else np.empty((0, 0))
     return Features(
         vectors,
         as_corners(table, "x", "y"),
         as_corners(table, "x_um", "y_um"),
         constant("extent"),
-        patient=constant("patient"),
+        patient=None if constant("patient") is None else str(constant("patient")),
+        **{key: method.get(key) for key in _METHOD},
     )
+
+
+def write_parquet(path: Path, rows: pa.Table, features: Features) -> None:
+    pq.write_table(rows.replace_schema_metadata({_METHOD_KEY: json.dumps(features.method)}), path)
 
 
 def write_features(path: Path, features: Features, format: Format, slide: str) -> None:
@@ -144,7 +163,7 @@ def write_features(path: Path, features: Features, format: Format, slide: str) -
         else:
             file["features"] = features.vectors.astype(np.float32)
         if corners is not None:
-            scaled = corners / _STAMP_1_MICRONS if format == "stamp1" else corners
+            scaled = corners.astype(np.float64) / _STAMP_1_MICRONS if format == "stamp1" else corners
             kinds = {"stamp": np.float32, "stamp1": np.float32, "trident": np.int64, "clam": np.int32}
             file["coords"] = scaled.astype(kinds[format])
         if format == "stamp":

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from slidelake.console import log, progress
-from slidelake.errors import InputError, SlideError, refuse
+from slidelake.errors import InputError, SlideError, counted, refuse, some
 from slidelake.ingest.catalogue import Naming, SlideRow, change_slides, from_name, warn_of_own_patients
 from slidelake.ingest.formats import SUFFIXES, Features, read_features
-from slidelake.ingest.manifest import read_manifest
+from slidelake.ingest.manifest import Listing, read_manifest, store_own_columns
 from slidelake.store.store import Store, StoredExtractor, require_same, revision_of
 from slidelake.store.vectors import gather, slide_rows
 from slidelake.threads import ahead
@@ -37,6 +37,8 @@ def import_features(
     """Count the slides that were imported, and those that were there already."""
     if mpp is not None and not 0 < mpp < float("inf"):
         raise InputError(f"--mpp {mpp:g} is not a scale. Give µm per pixel: about 0.25 at 40×, or 0.5 at 20×.")
+    if not cohort.strip():
+        raise InputError("Give the cohort a name.")
     files = _find(paths)
     importer = _Importer(store, cohort, extractor, Naming(patient_regex), manifest, mpp)
     with progress("Importing", len(files)) as show:
@@ -44,10 +46,16 @@ def import_features(
         for group in ahead(gather(slides, lambda slide: slide[1].nbytes), depth=1):
             importer.store(group)
             show(importer.counts.total(), f"{importer.counts.total():,} of {len(files):,} files")
+    own = {name: it.own for name, it in importer.listed.items() if it.own and name in importer.accepted}
+    store_own_columns(store, cohort, own)
     if importer.counts:
         log.info("Slides: %s.", ", ".join(f"{count:,} {what}" for what, count in importer.counts.items()))
-    for note, count in importer.notes.items():
-        log.warning("%s %s.", f"{count:,}", note)
+    for (noun, note), count in importer.notes.items():
+        log.warning("%s %s.", counted(count, noun), note)
+    if absent := importer.listed.keys() - {file.stem for file in files}:
+        log.warning(
+            "%s lists %s with no feature file: %s.", manifest, counted(len(absent), "slide"), some(sorted(absent))
+        )
     warn_of_own_patients(importer.new)
     refuse(importer.failures, total=len(files), what="files were refused")
     return dict(importer.counts)
@@ -77,15 +85,16 @@ class _Importer:
     ) -> None:
         self._store, self._cohort, self._name, self._naming, self._mpp = store, cohort, name, naming, mpp
         self._known = {row["slide"]: row for row in store["slides"].read().to_pylist() if row["cohort"] == cohort}
-        self._listed = manifest and {_stem(it.file): it for it in read_manifest(manifest, None)}
+        self.listed = _listings(manifest) if manifest else {}
         self._extractor = store.extractors().get(name)
         if self._extractor and not self._extractor.imported:
             raise InputError(f"The lake's {name} was embedded here, and vectors are never mixed. Choose another name.")
         self._stored = store.contents(self._extractor).current if self._extractor else {}
         self.counts: Counter[str] = Counter()
-        self.notes: Counter[str] = Counter()
+        self.notes: Counter[tuple[str, str]] = Counter()
         self.failures: dict[str, str] = {}
         self.new: list[SlideRow] = []
+        self.accepted: set[str] = set()
 
     def read(self, file: Path) -> tuple[SlideRow, pa.Table] | None:
         try:
@@ -96,9 +105,9 @@ class _Importer:
 
     def _read(self, file: Path) -> tuple[SlideRow, pa.Table] | None:
         features, slide = _checked(read_features(file)), file.stem
-        if self._listed and slide not in self._listed:
+        if self.listed and slide not in self.listed:
             raise SlideError("the manifest does not list it. Add its row")
-        listing = self._listed[slide] if self._listed else None
+        listing = self.listed.get(slide)
         stated = self._naming.stated(slide, listing and listing.patient)
         if features.patient and slide not in self._known:
             stated.setdefault("patient", features.patient)
@@ -108,6 +117,7 @@ class _Importer:
             row["width"], row["height"] = features.size or (row.get("width"), row.get("height"))
         features = _converted(features, row["mpp"])
         self._register(features)
+        self.accepted.add(slide)
         content = hashlib.sha256()
         for array in (features.vectors, features.pixels, features.microns):
             content.update(b"" if array is None else np.ascontiguousarray(array).data)
@@ -144,12 +154,12 @@ class _Importer:
 
     def _note(self, features: Features) -> None:
         if features.pixels is None and features.microns is None:
-            self.notes["files have no coordinates, so models and heatmaps that need them will refuse"] += 1
+            self.notes["file", "had no coordinates, so models and heatmaps that need them will refuse"] += 1
         elif features.pixels is None or features.microns is None:
             lacking = "x and y" if features.pixels is None else "x_um and y_um"
-            self.notes[f"slides have no known µm/px, so {lacking} are NULL (add the slides first, or give --mpp)"] += 1
+            self.notes["slide", f"had no known µm/px, so {lacking} are NULL (add the slides first, or give --mpp)"] += 1
         if features.augmented:
-            self.notes["rows were marked as augmented copies, and are left out"] += features.augmented
+            self.notes["row", "marked as augmented copies stayed out"] += features.augmented
 
     def store(self, group: list[tuple[SlideRow, pa.Table]]) -> None:
         assert self._extractor
@@ -165,6 +175,14 @@ class _Importer:
         change_slides(self._store, self._cohort, enter)
         table.commit([staged])
         self.counts["imported"] += len(group)
+
+
+def _listings(manifest: Path) -> dict[str, Listing]:
+    listings: dict[str, Listing] = {}
+    for listing in read_manifest(manifest, None):
+        if (first := listings.setdefault(_stem(listing.file), listing)).patient != listing.patient:
+            raise InputError(f"{manifest} gives {listing.file} to {first.patient} and to {listing.patient}. Keep one.")
+    return listings
 
 
 def _stem(file: str) -> str:
@@ -189,7 +207,8 @@ def _checked(features: Features) -> Features:
             raise SlideError("its coordinates are not places on a slide. Extract it again")
     halves = vectors
     if vectors.dtype != np.float16:  # Arrow converts with vector instructions, and NumPy does not
-        wide = pa.array(vectors.ravel().astype(np.float32, copy=False))
+        with np.errstate(over="ignore"):
+            wide = pa.array(vectors.ravel().astype(np.float32, copy=False))
         halves = pc.cast(wide, pa.float16()).to_numpy().reshape(vectors.shape)
     largest = (halves.view(np.uint16) & 0x7FFF).max().view(np.float16)
     if not np.isfinite(largest):

@@ -2,16 +2,18 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 
 from slidelake.console import log
-from slidelake.errors import InputError, some
+from slidelake.errors import InputError, counted, some
 from slidelake.slides.names import parse_barcode
+from slidelake.sql.labels import mixed_columns
 from slidelake.sql.session import Session
-from slidelake.store.sheets import Patients, Sheet, patients_by_cohort, put_sheet
+from slidelake.store.sheets import Patients, Sheet, patients_by_cohort, put_sheet, read_sheets
 from slidelake.store.store import Store
 from slidelake.tables.reader import UserTable, read_table
 
@@ -43,6 +45,8 @@ def add_labels(
     source = name or path.name + (f" [{sheet.casefold()}]" if sheet else "")
     put_sheet(store, Sheet(cohort, "labels", source, pa.table(columns).take(kept)))
 
+    _warn_of_mixed_types(store, columns)
+
     listed = {patients.find(identifier) for at in kept if (identifier := identifiers[at])}
     disputes = Session(store).sql(
         'SELECT "column", patient, "values" FROM disputes WHERE cohort = $cohort AND list_contains(sources, $source)',
@@ -65,13 +69,22 @@ def add_labels(
     return added
 
 
+def _warn_of_mixed_types(store: Store, columns: Collection[str]) -> None:
+    """`labels` has one column of each name, so words in one table turn another's numbers into text."""
+    mixed = mixed_columns(read_sheets(store, "labels"))
+    for column in columns:
+        if kinds := mixed.get(column.casefold()):
+            where = " and ".join(f"{kind} in {sheet.source} of {sheet.cohort}" for kind, sheet in kinds.items())
+            log.warning("%s holds %s, so it is text in labels. Use TRY_CAST, or rename one.", column, where)
+
+
 def _patient(identifier: str, patients: Patients) -> str:
     barcode = parse_barcode(identifier)
     return barcode.patient if barcode and identifier not in patients.names else identifier
 
 
 def _find_id(table: UserTable, patients: Patients) -> str:
-    """Only a column named like an identifier is taken: a row number can match patients 1, 2, 3 by chance."""
+    """A column of numbers must be named like an identifier: a row number can match patients 1, 2, 3 by chance."""
 
     def fit(column: str) -> tuple[int, int]:
         identifiers = {_patient(text, patients) for text in set(table.texts[column]) if text}
@@ -81,11 +94,18 @@ def _find_id(table: UserTable, patients: Patients) -> str:
     def meaning(column: str) -> tuple[str | None, ...]:
         return tuple(text and patients.find(_patient(text, patients)) for text in table.texts[column])
 
+    def preference(column: str) -> tuple[bool, int]:
+        """A sample's barcode tells which rows are of the primary tumour. Otherwise, the plainest."""
+        texts = list(filter(None, table.texts[column]))
+        return not any((it := parse_barcode(text)) and it.sample_type for text in texts), sum(map(len, texts))
+
     fits = {column: fit(column) for column in table.columns if _ID_NAME.search(column)}
+    if not any(map(any, fits.values())):
+        words = (column for column, values in table.columns.items() if pa.types.is_string(values.type))
+        fits |= {column: score for column in words if any(score := fit(column))}
     best = [column for column in fits if fits[column] == max(fits.values())]
     if len(set(map(meaning, best))) == 1:
-        # Of a patient's and a sample's barcode, the longer tells which rows are of the primary tumour.
-        return max(best, key=lambda column: sum(map(len, filter(None, table.texts[column]))))
+        return min(best, key=preference)
     if (plain := table.find("patient", "patient_id")) in best:
         return str(plain)
     raise InputError(
@@ -114,7 +134,7 @@ def _choose_rows(texts: list[str | None], patients: Patients, path: Path) -> tup
         log.info(
             "%s: left out %s.",
             path.name,
-            ", ".join(f"{count:,} rows {why}" for why, count in dropped.items()),
+            ", ".join(f"{counted(count, 'row')} {why}" for why, count in dropped.items()),
         )
     if late := [name for name, kind in best.items() if name in patients.names and kind in _PREFERENCE[2:-1]]:
         log.warning("%s: %s have no row of a primary tumour, so a later sample's is used.", path.name, some(late))
@@ -128,10 +148,10 @@ def _report(added: LabelsAdded, source: str, cohort: str, examples: dict[str, st
     else:
         tell = log.info if added.matched else log.warning
         tell(
-            "%s: %s of the %s patients of %s matched, by %s.",
+            "%s: %s of the %s of %s matched, by %s.",
             source,
             f"{added.matched:,}",
-            f"{total:,}",
+            counted(total, "patient"),
             cohort,
             added.id_column,
         )
@@ -140,7 +160,9 @@ def _report(added: LabelsAdded, source: str, cohort: str, examples: dict[str, st
         if added.not_in_cohort:
             tell("In the table, but not in the cohort: %s.", some(added.not_in_cohort))
     if added.disputed:
-        lines = [f"  {column}: {count:,} patients ({examples[column]})" for column, count in added.disputed.items()]
+        lines = [
+            f"  {column}: {counted(count, 'patient')} ({examples[column]})" for column, count in added.disputed.items()
+        ]
         log.warning(
             "Rows disagree, so these values are NULL in labels; see the disputes relation.\n%s",
             "\n".join(lines),

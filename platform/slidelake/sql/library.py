@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from slidelake.errors import InputError, unknown
+from slidelake.sql.text import mentions
 
 _PARAMETER = re.compile(r"^-- \$(?P<name>\w+)(?: = (?P<default>.*?))?: (?P<meaning>.*)$", re.MULTILINE)
 
@@ -19,7 +20,7 @@ class Query:
 
     @property
     def summary(self) -> str:
-        return self.sql.splitlines()[0].removeprefix("-- ")
+        return self.sql.partition("\n")[0].removeprefix("-- ")
 
     @property
     def parameters(self) -> dict[str, str | None]:
@@ -27,7 +28,10 @@ class Query:
         return {found["name"]: found["default"] for found in _PARAMETER.finditer(self.sql)}
 
     def bind(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        for name in arguments.keys() - self.parameters.keys():
+        named = set(re.findall(r"\$(\w+)", self.sql))  # a user's file need not declare them
+        if mentions(self.sql, "embeddings") or mentions(self.sql, "means"):
+            named.add("extractor")
+        for name in arguments.keys() - named:
             raise unknown(f"{self.name} parameter", name, self.parameters)
         for found in _PARAMETER.finditer(self.sql):
             if found["default"] is None and found["name"] not in arguments:
@@ -45,6 +49,6 @@ def find_query(name: str) -> Query:
     """A query of the library, or the user's own `.sql` file."""
     if name.endswith(".sql") and Path(name).is_file():
         return Query(name, Path(name).read_text("utf-8-sig", errors="replace"))
-    if (key := name.replace("-", "_")) not in (known := queries()):
+    if (key := name.removesuffix(".sql").replace("-", "_")) not in (known := queries()):
         raise unknown("query", name, known)
     return known[key]

@@ -6,6 +6,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from slidelake.sql.failure import sql_errors
 from slidelake.store.search import nearest_patches
 from slidelake.store.store import Store
 
@@ -18,7 +19,8 @@ _HITS = "STRUCT(cohort TEXT, patient TEXT, slide TEXT, patch INT, x INT, y INT, 
 def search(
     store: Store, run: Runner, extractor: str, cohort: str, slide: str, patch: int, k: int, among: str
 ) -> pa.Table:
-    slides = run(f"SELECT cohort, slide FROM slides WHERE ({among}\n)").fetchall() if among else None
+    with sql_errors("The search's condition"):
+        slides = run(f"SELECT cohort, slide FROM slides WHERE ({among}\n)").fetchall() if among else None
     return nearest_patches(store.contents(store.extractor(extractor)), (cohort, slide), patch, k=k, among=slides)
 
 

@@ -5,25 +5,33 @@ from collections.abc import Callable
 import duckdb
 import pyarrow as pa
 
+from slidelake.sql import stream
 from slidelake.sql.labels import define_disputes, define_labels
-from slidelake.sql.stream import PatchStream
 from slidelake.sql.text import literal
 from slidelake.store.sheets import read_sheets
 from slidelake.store.store import Store, StoredExtractor
 
 Connection = duckdb.DuckDBPyConnection
-Definition = Callable[[Connection, Store], str | pa.Table | PatchStream]
+Definition = Callable[[Connection, Store], str | pa.Table | stream.Stream]
 """Gives a relation as SQL or as Arrow data."""
 
 _LATEST_RUNS = "(SELECT arg_max(run, time) FROM _runs GROUP BY study)"
 
 
 def relations(store: Store) -> dict[str, Definition]:
-    return _FIXED | {extractor.table: embeddings(extractor) for extractor in store.extractors().values()}
+    named = {
+        extractor.table.replace("embeddings", kind, 1): definition
+        for extractor in store.extractors().values()
+        for kind, definition in of_extractor(extractor).items()
+    }
+    return _FIXED | named
 
 
-def embeddings(extractor: StoredExtractor) -> Definition:
-    return lambda _, store: PatchStream([store.contents(extractor)], extractor.dim)
+def of_extractor(extractor: StoredExtractor) -> dict[str, Definition]:
+    return {
+        "embeddings": lambda _, store: stream.embeddings(store.contents(extractor)),
+        "means": lambda _, store: stream.means(store.contents(extractor)),
+    }
 
 
 def _over(sql: str, *tables: str) -> Definition:
@@ -62,22 +70,9 @@ def _slides(connection: Connection, store: Store) -> str:
 def _extractors(_: Connection, store: Store) -> pa.Table:
     text, real, whole = pa.string(), pa.float64(), pa.int64()
     schema = pa.schema(
-        {
-            "extractor": text,
-            "encoder": text,
-            "dim": whole,
-            "imported": pa.bool_(),
-            "mpp": real,
-            "patch_px": whole,
-        }
+        {"extractor": text, "encoder": text, "dim": whole, "imported": pa.bool_(), "mpp": real, "patch_px": whole}
         | {"overlap": real, "tissue": text, "min_tissue": real, "min_region_mm2": real, "max_hole_mm2": real}
-        | {
-            "min_edges": real,
-            "brightness": pa.bool_(),
-            "stain": text,
-            "precision": text,
-            "weights_digest": text,
-        }
+        | {"min_edges": real, "brightness": pa.bool_(), "stain": text, "precision": text, "weights_digest": text}
         | {"patch_um": real, "relation": text}
     )
     rows = []
@@ -99,7 +94,7 @@ _FIXED: dict[str, Definition] = {
     "disputes": define_disputes,
     "extractors": _extractors,
     "embedded": lambda _, store: _embedded(store),
-    "patches": lambda _, store: PatchStream([store.contents(it) for it in store.extractors().values()]),
+    "patches": lambda _, store: stream.patches([store.contents(it) for it in store.extractors().values()]),
     "failures": _over(
         """SELECT s.cohort, s.patient, s.slide, f.extractor, f.cause, f.time
         FROM _failures f JOIN _slides s USING (cohort, slide, revision)

@@ -1,8 +1,8 @@
 """Running SQL over a lake. It can read the lake and the user's own files, and can change neither."""
 
+import re
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import duckdb
@@ -10,20 +10,18 @@ import pyarrow as pa
 
 from slidelake.errors import InputError
 from slidelake.sql import library
+from slidelake.sql.failure import sql_errors
 from slidelake.sql.nearest import define_nearest
-from slidelake.sql.relations import Definition, embeddings, relations
+from slidelake.sql.relations import Definition, of_extractor, relations
 from slidelake.sql.text import mentions, quoted
+from slidelake.store.runs import latest_run
 from slidelake.store.store import Store
 
 _LISTS_RELATIONS = ("show", "information_schema", "duckdb_views", "duckdb_columns")
-
-
-@contextmanager
-def sql_errors(source: str = "The query") -> Iterator[None]:
-    try:
-        yield
-    except duckdb.Error as error:
-        raise InputError(f"{source} failed. {error}") from None
+_WORD = re.compile(rb"\w+|\S")
+_EXPLAIN = re.compile(r"explain (analy[sz]e )?")
+_QUERY = re.compile(r"pivot|select|from|with|\(")
+_COPY = re.compile(r"\b(as|materialized)( \()+ copy\b|^with .*\) copy \S+ .*\bto\b")
 
 
 class Session:
@@ -40,7 +38,8 @@ class Session:
                 "temp_directory": tempfile.mktemp(prefix="slidelake-sql-"),  # DuckDB makes it, if it spills
             }
         )
-        self._connection.execute("SET enable_progress_bar = false")
+        # The lock stops table functions from sending logs or profiles to a file.
+        self._connection.execute("SET enable_progress_bar = false; SET lock_configuration = true")
 
     def add(self, name: str, rows: pa.Table) -> None:
         self._connection.register(name, rows)
@@ -59,12 +58,17 @@ class Session:
             return self._connection.sql(text, params=parameters or None)
 
     def query(self, name: str, /, **arguments: Any) -> duckdb.DuckDBPyRelation:
-        """Run a file from `queries/`. There, `embeddings` is the relation of the `extractor` argument."""
+        """Run a file from `queries/`. There, `embeddings` and `means` are those of the `extractor` argument."""
         query = library.find_query(name)
-        parameters = query.bind(arguments)
-        if parameters.get("extractor"):
-            self._define("embeddings", embeddings(self._store.extractor(parameters["extractor"])))
-        used = self._connection.extract_statements(query.sql)[0].named_parameters
+        with sql_errors(query.name):
+            parameters = query.bind(arguments)
+            if parameters.get("extractor"):
+                for kind, definition in of_extractor(self._store.extractor(parameters["extractor"])).items():
+                    if mentions(query.sql, kind):
+                        self._define(kind, definition)
+            if parameters.get("study"):
+                latest_run(self._store, parameters["study"])
+            used = {key for it in self._connection.extract_statements(query.sql) for key in it.named_parameters}
         return self.sql(query.sql, {key: value for key, value in parameters.items() if key in used})
 
     @staticmethod
@@ -80,14 +84,24 @@ class Session:
             self._connection.register(name, source)
 
     def _require_reading(self, text: str) -> None:
-        tokens = [text[start:].split(None, 1)[0].lower() for start, _ in duckdb.tokenize(text)[:2]]
-        if tokens[:1] == ["explain"]:  # EXPLAIN ANALYZE runs its statement
-            start = duckdb.tokenize(text + " ;")[2 if tokens[1:] == ["analyze"] else 1][0]
-            return self._require_reading(text[start:])
-        # DuckDB turns PIVOT into several statements of its own, so judge it by what it is wrapped in.
-        statements = self._connection.extract_statements(text)
-        kinds = [statement.type.name for statement in statements]
-        pivots = kinds == ["MULTI"] and tokens[0].startswith(("pivot", "select", "from", "with", "("))
-        if kinds != ["SELECT"] and not (pivots and not mentions(text, "copy")):
+        tokens = _tokens(text)
+        words = " ".join(tokens.values())
+        if explained := _EXPLAIN.match(words):  # EXPLAIN ANALYZE runs its statement
+            start = list(tokens)[explained[0].count(" ")]
+            return self._require_reading(text.encode()[start:].decode())
+        kinds = [statement.type.name for statement in self._connection.extract_statements(text)]
+        # DuckDB turns a PIVOT into several statements of its own, and calls `WITH x AS (COPY …) SELECT` a SELECT.
+        reads = kinds == ["SELECT"] or (kinds == ["MULTI"] and _QUERY.match(words))
+        if not reads or _COPY.search(words):
             raise InputError("Give one SELECT statement: SQL only reads. To save a result, use --format and --out.")
         return None
+
+
+def _tokens(text: str) -> dict[int, str]:
+    """Keywords and signs by their offset in bytes, with `?` for names and constants, and no comments."""
+    encoded, tokens = text.encode(), {}
+    for start, kind in duckdb.tokenize(text):
+        if kind.name != "comment":
+            word = _WORD.match(encoded, start) if kind.name in ("keyword", "operator") else None
+            tokens[start] = word[0].decode("ascii", "replace").lower() if word else "?"
+    return tokens

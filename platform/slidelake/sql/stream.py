@@ -1,56 +1,115 @@
 """Vector tables as DuckDB sees them: float32, without stale slides, and reading only what a query needs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import lance
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset
 
+from slidelake.store.ledger import Entry
 from slidelake.store.schemas import PATCHES
 from slidelake.store.store import Contents
+from slidelake.store.vectors import as_matrix
 
-PATCH_SCHEMA = pa.schema(list(PATCHES)[: PATCHES.get_field_index("revision")])
+Scan = Callable[[Contents, list[str], pc.Expression | None], Iterable[pa.Table | pa.RecordBatch]]
+
+_NAMES = list(PATCHES)[: PATCHES.get_field_index("patch")]
+_PATCH = list(PATCHES)[: PATCHES.get_field_index("revision")]
 _BATCH_BYTES = 16 << 20
+_SLIDES_PER_BATCH = 64
 
 
-class PatchStream(pyarrow.dataset.Dataset):
+class Stream(pyarrow.dataset.Dataset):
     """DuckDB refuses float16, but hands any Arrow dataset the columns and the filter that it wants."""
 
-    def __init__(self, extractors: Sequence[Contents], dim: int | None = None) -> None:
-        """With `dim`, the vectors are shown too."""
-        self._extractors, self._dim = extractors, dim
+    def __init__(self, extractors: Sequence[Contents], fields: Sequence[pa.Field], scan: Scan) -> None:
+        self._extractors, self._schema, self._scan = extractors, pa.schema(fields), scan
 
     @property
     def schema(self) -> pa.Schema:
-        if self._dim is None:
-            return PATCH_SCHEMA
-        return PATCH_SCHEMA.append(pa.field("embedding", pa.list_(pa.float32(), self._dim)))
+        return self._schema
 
     def scanner(
         self, columns: Sequence[str] | None = None, filter: pc.Expression | None = None, **_: Any
     ) -> pyarrow.dataset.Scanner:
         schema = pa.schema([self.schema.field(name) for name in columns or self.schema.names])
-        batches = (batch.cast(schema) for part in self._extractors for batch in _scan(part, schema.names, filter))
+        parts = (part for contents in self._extractors for part in self._scan(contents, schema.names, filter))
+        batches = (batch for part in parts for batch in pa.table(part).cast(schema).to_batches())
         return pyarrow.dataset.Scanner.from_batches(batches, schema=schema)
 
 
-def _scan(contents: Contents, columns: list[str], where: pc.Expression | None) -> Iterator[pa.RecordBatch]:
-    slides = contents.slides
-    if where is not None:
-        with suppress(pa.ArrowInvalid):  # raised where the filter asks about more than whole slides
-            slides = slides.filter(where)
-    if not slides.num_rows:
-        return
-    if contents.stale:
-        fresh = ~pc.field("revision").isin([entry.revision for entry in contents.stale.values()])
-        where = fresh if where is None else where & fresh
-    yield from contents.dataset.to_batches(
-        columns=columns,
-        filter=where,
-        fragments=[contents.dataset.get_fragment(number) for number in slides["fragment"].unique().to_pylist()],
-        batch_size=_BATCH_BYTES // (4 * contents.table.dim if "embedding" in columns else 128),
-        batch_readahead=4,
-        io_buffer_size=16 * _BATCH_BYTES,
-    )
+def patches(extractors: Sequence[Contents]) -> Stream:
+    return Stream(extractors, _PATCH, _scan_patches)
+
+
+def embeddings(contents: Contents) -> Stream:
+    return Stream([contents], [*_PATCH, _vector(contents)], _scan_patches)
+
+
+def means(contents: Contents) -> Stream:
+    """A row per slide. Unnesting vectors to average them in SQL would take minutes."""
+    return Stream([contents], [*_NAMES, pa.field("patches", pa.int64()), _vector(contents)], _scan_means)
+
+
+def _vector(contents: Contents) -> pa.Field:
+    return pa.field("embedding", pa.list_(pa.float32(), contents.table.dim))
+
+
+def _narrow(slides: pa.Table, where: pc.Expression | None) -> tuple[pa.Table, pc.Expression | None]:
+    """Apply a filter if it asks only about whole slides; otherwise it is left to be applied."""
+    try:
+        return slides if where is None else slides.filter(where), None
+    except pa.ArrowInvalid:
+        return slides, where
+
+
+def _in_batches(slides: pa.Table) -> Iterator[pa.Table]:
+    return (slides.slice(start, _SLIDES_PER_BATCH) for start in range(0, len(slides), _SLIDES_PER_BATCH))
+
+
+def _scan_patches(
+    contents: Contents, columns: list[str], where: pc.Expression | None
+) -> Iterator[pa.Table | pa.RecordBatch]:
+    slides, where = _narrow(contents.slides, where)
+    if where is None and set(columns) <= set(slides.column_names):  # the ledger alone has the answer
+        for batch in _in_batches(slides):
+            yield batch.select(columns).take(np.repeat(np.arange(len(batch)), batch["patches"].to_numpy()))
+    elif where is None and len(slides) <= _SLIDES_PER_BATCH:
+        for row in slides.to_pylist():
+            yield contents.table.slide(contents.dataset, Entry(**row), columns)
+    elif len(slides):
+        if contents.stale or len(slides) < len(contents.current):
+            chosen = pc.field("revision").isin(slides["revision"].combine_chunks())
+            where = chosen if where is None else where & chosen
+        fragments = [contents.dataset.get_fragment(number) for number in slides["fragment"].unique().to_pylist()]
+
+        def scanner(columns: list[str], where: pc.Expression | None) -> lance.LanceScanner:
+            rows = _BATCH_BYTES // (4 * contents.table.dim if "embedding" in columns else 128)
+            limits = {"batch_size": rows, "batch_readahead": 4, "io_buffer_size": 16 * _BATCH_BYTES}
+            return contents.dataset.scanner(columns=columns, filter=where, fragments=fragments, **limits)
+
+        try:
+            batches = scanner(columns, where).to_batches()
+        except ValueError:  # Lance cannot take every filter, such as one on the vectors
+            everything = scanner(contents.table.schema.names, None).to_batches()
+            batches = (batch.filter(where).select(columns) for batch in everything)
+        yield from batches
+
+
+def _scan_means(contents: Contents, columns: list[str], where: pc.Expression | None) -> Iterator[pa.Table]:
+    slides, where = _narrow(contents.slides, where)
+    field = _vector(contents)
+
+    def mean(row: dict[str, Any]) -> np.ndarray:
+        vectors = contents.table.slide(contents.dataset, Entry(**row), ["embedding"])["embedding"]
+        return as_matrix(vectors.cast(field.type)).mean(axis=0, dtype=np.float64)
+
+    with ThreadPoolExecutor(min(8, pa.cpu_count())) as threads:
+        for batch in _in_batches(slides):
+            if "embedding" in columns or where is not None:
+                batch = batch.append_column(field, pa.array(threads.map(mean, batch.to_pylist()), field.type))
+            yield (batch if where is None else batch.filter(where)).select(columns)

@@ -2,7 +2,6 @@
 
 import datetime
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import lance
@@ -11,10 +10,13 @@ import pyarrow.compute as pc
 from lance.file import LanceFileReader
 
 from slidelake import remote
+from slidelake.errors import InputError
 from slidelake.store import runs, upkeep
 from slidelake.store.sheets import Patients, Sheet, decode, encode, patients_by_cohort
 from slidelake.store.store import Store
 from slidelake.store.table import Table
+
+_LONGEST_WRITE = datetime.timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ def remove_vectors(store: Store, selection: Selection, extractor: str) -> None:
 
 def remove_slides(store: Store, selection: Selection) -> None:
     """With their vectors and, for whole patients, their labels. The slide files are not touched."""
+    store.follow_patients()
     catalogue = store["slides"].read()
     slides = set(catalogue.filter(selection.mask(catalogue))["slide"].to_pylist())
     patients = patients_by_cohort(store).get(selection.cohort, Patients([]))
@@ -81,10 +84,18 @@ def remove_extractor(store: Store, name: str) -> None:
 
 
 def runs_using(store: Store, selection: Selection) -> list[runs.Run]:
-    catalogue = store["slides"].read()
-    owners = set(catalogue.filter(selection.mask(catalogue))["patient"].to_pylist())
-    wider = replace(selection, patients={*selection.patients, *owners}) if selection.slides else selection
-    return [run for run in runs.read_runs(store) if any(wider.matches(*key, None) for key in run.record["patients"])]
+    def uses(run: runs.Run) -> bool:
+        wider = selection
+        if selection.slides:  # whose they were then, as they may have been removed since
+            try:
+                catalogue = store.kept(run.record["snapshot"])["slides"].read()
+            except InputError:
+                catalogue = store["slides"].read()
+            owners = catalogue.filter(selection.mask(catalogue))["patient"].to_pylist()
+            wider = replace(selection, patients={*selection.patients, *owners})
+        return any(wider.matches(cohort, patient, None) for cohort, patient in run.record["patients"])
+
+    return list(filter(uses, runs.read_runs(store)))
 
 
 def purge(store: Store, selection: Selection) -> None:
@@ -102,7 +113,8 @@ def purge(store: Store, selection: Selection) -> None:
     for name in ("clusters", "patch_scores", "fits", "runs", "predictions"):
         upkeep.merge_fragments(store[name])
     for extractor in store.extractors().values():
-        upkeep.repack(store.contents(extractor))
+        contents = store.contents(extractor)
+        upkeep.repack(contents, index=contents.dataset.has_index)  # an index holds a compressed copy of each vector
     store.release()
     for table in store.tables():
         if (dataset := table.open()) is not None:
@@ -111,13 +123,25 @@ def purge(store: Store, selection: Selection) -> None:
 
 
 def _delete_uncommitted(table: Table, dataset: lance.LanceDataset, selection: Selection) -> None:
-    """A killed job's files are in no version. Only those that hold the selection go: a live job's look the same."""
+    """Killed jobs and lost races leave files that are in no version. A live job's look the same, so not all can go."""
     listed = {file.path for fragment in dataset.get_fragments() for file in fragment.data_files()}
     system, _ = remote.filesystem(table.uri)
     for info in remote.list_files(f"{table.uri}/data"):
-        if info.base_name not in listed and "patient" in table.schema.names:
-            with suppress(OSError, ValueError):  # still being written
-                columns = [name for name in ("cohort", "patient", "slide") if name in table.schema.names]
-                rows = LanceFileReader(f"{table.uri}/data/{info.base_name}", columns=columns).read_all().to_table()
-                if pc.any(selection.mask(rows.group_by(columns).aggregate([]))).as_py():
-                    system.delete_file(info.path)
+        if info.base_name not in listed:
+            holds = _holds(f"{table.uri}/data/{info.base_name}", table, selection)
+            if holds or (holds is None and info.mtime < datetime.datetime.now(datetime.UTC) - _LONGEST_WRITE):
+                system.delete_file(info.path)
+
+
+def _holds(uri: str, table: Table, selection: Selection) -> bool | None:
+    """Whether a data file has rows of the selection, or None if there is no telling."""
+    columns = [name for name in ("cohort", "patient", "slide") if name in table.schema.names]
+    if not columns:
+        return None
+    try:
+        rows = LanceFileReader(uri, columns=columns).read_all().to_table()
+    except (OSError, ValueError):  # cut short, or still being written
+        return None
+    if "patient" not in columns:
+        return selection.cohort in rows["cohort"].to_pylist()
+    return bool(pc.any(selection.mask(rows.group_by(columns).aggregate([]))).as_py())

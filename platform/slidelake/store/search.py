@@ -7,13 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from slidelake.errors import InputError
+from slidelake.store.ledger import SlideKey
 from slidelake.store.store import Contents
-from slidelake.store.vectors import SlideKey, VectorTable, as_matrix
+from slidelake.store.vectors import VectorTable, as_matrix, revisions
 
 MAX_HITS = 10_000
 INDEX = "embedding_idx"
 _FEWEST_INDEXED = 20_000  # below this, a scan is as quick
-_PROBES, _REFINE = 12, 10
+_PROBES = 8
+_CANDIDATES = 400  # the index ranks by one bit a value, so this many are compared exactly
 
 
 def build_index(table: VectorTable) -> None:
@@ -29,8 +31,17 @@ def build_index(table: VectorTable) -> None:
         name=INDEX,
         metric="cosine",
         replace=True,
-        num_partitions=round(math.sqrt(rows) / 4),
+        num_bits=1,
+        # Few and large: scanning bits is quick, and every partition makes assigning float16 rows slower.
+        num_partitions=math.ceil(math.sqrt(rows) / 50),
+        max_iters=15,
     )
+
+
+def lacks_rows(table: VectorTable) -> bool:
+    """Whether rows have been written since the index was built."""
+    dataset = table.create()
+    return sum(index.num_rows_indexed for index in dataset.describe_indices()) != dataset.count_rows()
 
 
 def nearest_patches(
@@ -42,15 +53,21 @@ def nearest_patches(
     if not 1 <= k <= MAX_HITS:
         raise InputError(f"Ask for 1 to {MAX_HITS:,} patches.")
     rows = contents.table.slide(contents.dataset, entry._replace(start=entry.start + patch, patches=1), ["embedding"])
-    unwanted = list(contents.stale.values())
+    if not (vector := as_matrix(rows["embedding"])[0]).any():
+        raise InputError(f"Patch {patch} of {slide[1]} is all zeros, which is like nothing. Choose another.")
+    query = {"column": "embedding", "q": vector, "k": k + 1, "metric": "cosine"}
+    where = None
     if among is not None:
-        unwanted += [contents.current[key] for key in contents.current.keys() - set(among)]
-    query = {"column": "embedding", "q": as_matrix(rows["embedding"])[0], "k": k + 1, "metric": "cosine"}
+        wanted = [contents.current[key] for key in among if key in contents.current]
+        where = f"revision IN ({revisions(wanted)})" if wanted else "revision < 0"
+        query["use_index"] = sum(it.patches for it in wanted) >= _FEWEST_INDEXED
+    elif contents.stale:
+        where = f"revision NOT IN ({revisions(contents.stale.values())})"
     hits = contents.dataset.to_table(
         columns=["cohort", "patient", "slide", "patch", "x", "y", "extent", "revision", "_distance"],
-        nearest=query | {"minimum_nprobes": _PROBES, "refine_factor": _REFINE},
-        filter=f"revision NOT IN ({', '.join(str(it.revision) for it in unwanted)})" if unwanted else None,
+        nearest=query | {"minimum_nprobes": _PROBES, "refine_factor": max(2, math.ceil(_CANDIDATES / (k + 1)))},
+        filter=where,
         prefilter=True,
-    )
+    ).filter(pc.field("_distance").is_valid() & ~pc.field("_distance").is_nan())
     hits = hits.filter((pc.field("revision") != entry.revision) | (pc.field("patch") != patch)).sort_by("_distance")[:k]
     return hits.append_column("similarity", pc.subtract(1.0, hits["_distance"])).drop_columns(["revision", "_distance"])

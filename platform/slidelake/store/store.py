@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 from slidelake.errors import InputError, some, unknown
 from slidelake.settings import digest
 from slidelake.store import schemas
+from slidelake.store.ledger import Entry, SlideKey
 from slidelake.store.table import Table
-from slidelake.store.vectors import Entry, SlideKey, VectorTable
+from slidelake.store.vectors import VectorTable
 
 Snapshot = dict[str, int]
 """The version of each table, by name."""
@@ -64,6 +65,7 @@ class Store:
         self._tables = {name: Table(root, name, schema, self._version(name)) for name, schema in schemas.TABLES.items()}
         self._vectors: dict[tuple[str, int], VectorTable] = {}
         self._contents: dict[str, tuple[object, Contents]] = {}
+        self._extractors: tuple[int, dict[str, StoredExtractor]] = (0, {})
 
     def __getitem__(self, name: str) -> Table:
         return self._tables[name]
@@ -85,7 +87,12 @@ class Store:
         return rows
 
     def extractors(self) -> dict[str, StoredExtractor]:
-        return {extractor.name: extractor for extractor in _extractors(self["extractors"].read())}
+        dataset = self["extractors"].open()
+        if dataset is not None and dataset.version != self._extractors[0]:
+            held = [it for it in _extractors(dataset.to_table()) if self._version(it.table) != 0]
+            self._vectors = {}  # a name may have been removed and given anew, to a new table
+            self._extractors = dataset.version, {extractor.name: extractor for extractor in held}
+        return self._extractors[1].copy()
 
     def extractor(self, name: str) -> StoredExtractor:
         if name not in (known := self.extractors()):
@@ -107,13 +114,13 @@ class Store:
             return pa.concat_tables([rows, table.rows([row | {"record": json.dumps(new.record)}])])
 
         table.change(add)
-        self.vectors(new).create()
+        self.vectors(self.extractor(new.name)).create()
 
     def vectors(self, extractor: StoredExtractor) -> VectorTable:
         key = extractor.table, extractor.dim
-        if key not in self._vectors:
-            self._vectors[key] = VectorTable(self.root, *key, self._version(extractor.table))
-        return self._vectors[key]
+        if (table := self._vectors.get(key)) is None:
+            table = self._vectors[key] = VectorTable(self.root, *key, self._version(extractor.table))
+        return table
 
     def contents(self, extractor: StoredExtractor) -> Contents:
         table = self.vectors(extractor)
@@ -130,24 +137,22 @@ class Store:
             self._contents[extractor.name] = versions, contents
         return self._contents[extractor.name][1]
 
+    def reassigned(self, contents: Contents, *, imported: bool) -> dict[Entry, str]:
+        """The stale slides whose vectors are good but for their patient, each with its new one."""
+        rows = self["slides"].read().to_pylist() if contents.stale else []
+        return {
+            entry: row["patient"]
+            for row in rows
+            if (entry := contents.stale.get((row["cohort"], row["slide"])))
+            and (imported or entry.revision == row["revision"])
+        }
+
     def follow_patients(self) -> None:
         """Carry the vectors of slides that were given to another patient over to that patient."""
         for extractor in self.extractors().values():
             contents = self.contents(extractor)
-            if not contents.stale:
-                continue
-            slides = {(row["cohort"], row["slide"]): row for row in self["slides"].read().to_pylist()}
-
-            def relabel(rows: pa.Table, slides: Mapping[SlideKey, Any] = slides) -> pa.Table:
-                patient = slides[rows["cohort"][0].as_py(), rows["slide"][0].as_py()]["patient"]
-                return rows.set_column(1, "patient", pa.repeat(patient, len(rows)))
-
-            moved = [
-                entry
-                for key, entry in contents.stale.items()
-                if key in slides and (extractor.imported or entry.revision == slides[key]["revision"])
-            ]
-            contents.table.rewrite(contents.dataset, moved, relabel)
+            moved = self.reassigned(contents, imported=extractor.imported)
+            contents.table.rewrite(contents.dataset, list(moved), patients=moved)
 
     def snapshot(self) -> Snapshot:
         """Of all that SQL can read."""
@@ -165,6 +170,14 @@ class Store:
                     if tag not in tags.list():  # otherwise another run has just made it
                         raise
 
+    def kept(self, snapshot: Snapshot) -> "Store":
+        """A tagged snapshot, less the extractors that have been removed since."""
+        opened = {table.name: dataset for table in self.tables() if (dataset := table.open()) is not None}
+        held = {name for name, dataset in opened.items() if _tag(snapshot) in dataset.tags.list()}
+        if "slides" not in held:
+            raise InputError("That run's snapshot was erased by a purge. Read the lake as it is now.")
+        return Store(self.root, {name: snapshot[name] for name in held})
+
     def release(self, unwanted: Iterable[Snapshot] | None = None, *, but: Iterable[Snapshot] = ()) -> None:
         """Untag these snapshots, or all."""
         chosen, kept = None if unwanted is None else set(map(_tag, unwanted)), set(map(_tag, but))
@@ -179,15 +192,19 @@ def _tag(snapshot: Snapshot) -> str:
     return f"snapshot-{digest(snapshot)[:16]}"
 
 
-def require_same(old: StoredExtractor, new: StoredExtractor) -> None:
-    if old.name != new.name:
-        raise InputError(f"{new.name} and {old.name} would both be {old.table} in SQL. Choose another name.")
+def differences(old: StoredExtractor, new: StoredExtractor) -> list[str]:
+    """How the ways that two extractors make vectors differ, whatever their names."""
     before, after = (
         json.loads(json.dumps({"dim": it.dim, "imported": it.imported, **it.record["method"]})) for it in (old, new)
     )
     keys = ["imported"] if old.imported != new.imported else before | after
-    changes = [f"{key} is {before.get(key)}, not {after.get(key)}" for key in keys if before.get(key) != after.get(key)]
-    if changes:
+    return [f"{key} is {before.get(key)}, not {after.get(key)}" for key in keys if before.get(key) != after.get(key)]
+
+
+def require_same(old: StoredExtractor, new: StoredExtractor) -> None:
+    if old.name != new.name:
+        raise InputError(f"{new.name} and {old.name} would both be {old.table} in SQL. Choose another name.")
+    if changes := differences(old, new):
         raise InputError(
             f"The lake's {old.name} was made in another way ({some(changes, 3)}), and vectors are never mixed. "
             f"Give the new ones a name of their own ({'--extractor' if new.imported else '--as'} NAME)."

@@ -52,13 +52,14 @@ class Table:
 
     def create(self) -> lance.LanceDataset:
         """Open the table, making it first if need be."""
-        if self.open() is None:
+        if (dataset := self.open()) is None:
+            self._require_writable()
             try:
                 lance.write_dataset(self.schema.empty_table(), self.uri, mode="create")
             except OSError:
                 if self.open() is None:  # otherwise another writer made it first
                     raise
-        dataset = self.open()
+            dataset = self.open()
         assert dataset is not None
         return dataset
 
@@ -72,6 +73,7 @@ class Table:
         return pa.Table.from_pylist(list(values), schema=self.schema)
 
     def append(self, rows: pa.Table) -> None:
+        self._require_writable()
         if rows.num_rows:
             lance.write_dataset(rows.cast(self.schema), self.create(), mode="append")
 
@@ -90,8 +92,7 @@ class Table:
 
     def transact(self, plan: Callable[[lance.LanceDataset], lance.LanceOperation.BaseOperation | None]) -> None:
         """Commit what `plan` makes of the latest version, and plan again if that is no longer the latest."""
-        if self._version is not None:
-            raise InputError("A snapshot cannot be changed. Use the lake itself.")
+        self._require_writable()
         for attempt in itertools.count():
             dataset = self.create()
             if (operation := plan(dataset)) is None:
@@ -100,3 +101,7 @@ class Table:
                 lance.LanceDataset.commit(dataset, operation, read_version=dataset.version, max_retries=0)
                 return
             time.sleep(random.uniform(0, min(2.0, 0.01 * 2 ** min(attempt, 10))))
+
+    def _require_writable(self) -> None:
+        if self._version is not None:
+            raise InputError("A snapshot cannot be changed. Use the lake itself.")

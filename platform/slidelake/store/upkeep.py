@@ -7,35 +7,49 @@ from collections.abc import Iterator
 import numpy as np
 
 from slidelake import remote
+from slidelake.store.ledger import Entry, is_intact
 from slidelake.store.runs import read_runs
-from slidelake.store.search import build_index
-from slidelake.store.store import Contents, Store
+from slidelake.store.schemas import TABLES
+from slidelake.store.search import build_index, lacks_rows
+from slidelake.store.sheets import decode
+from slidelake.store.store import Contents, Store, StoredExtractor
 from slidelake.store.table import Table
-from slidelake.store.vectors import FRAGMENT_BYTES, as_matrix
+from slidelake.store.vectors import FRAGMENT_BYTES
 
 _APPENDED = ("clusters", "fits", "runs", "predictions", "metrics", "patch_scores")
 
 
 def check(store: Store) -> list[str]:
     """Read everything that is stored, and say what is wrong with it."""
-    problems = []
-    for table in store.tables():
-        try:
-            if (dataset := table.open()) is not None:
-                dataset.validate()
-                for tag in dataset.tags.list():
-                    dataset.checkout_version(tag).validate()
-        except (OSError, ValueError) as error:
-            problems.append(f"{table.uri} is damaged ({error}). Restore it from a backup.")
+    problems = [problem for name in TABLES for problem in _check_table(store[name])]
     if problems:
         return problems
-    slides = store["slides"].read(["cohort", "slide"]).to_pydict().values()
-    problems += [
-        f"{key[1]} is in {key[0]} {n} times." for key, n in Counter(zip(*slides, strict=True)).items() if n > 1
-    ]
+    slides = Counter(zip(*store["slides"].read(["cohort", "slide"]).to_pydict().values(), strict=True))
+    problems += [f"{slide} is in {cohort} {count} times." for (cohort, slide), count in slides.items() if count > 1]
     for extractor in store.extractors().values():
-        problems += [f"{extractor.name}: {problem}" for problem in _check_vectors(store.contents(extractor))]
+        problems += _check_table(store.vectors(extractor))
+        try:
+            if store.vectors(extractor).open() is None:
+                problems.append(f"{extractor.name}: its table is missing. Restore it, or embed again.")
+            else:
+                problems += [f"{extractor.name}: {problem}" for problem in _check_vectors(store.contents(extractor))]
+        except (OSError, ValueError):
+            problems.append(f"{extractor.name}: its slides cannot be listed. Restore it, or remove the extractor.")
     return problems
+
+
+def _check_table(table: Table) -> Iterator[str]:
+    try:
+        if (dataset := table.open()) is None:
+            return
+        for version in [dataset.version, *dataset.tags.list()]:
+            dataset.checkout_version(version).validate()
+        if table.name in TABLES:  # vectors are read slide by slide
+            for batch in dataset.to_batches(batch_size=16 if table.name == "fits" else None):
+                for row in batch.to_pylist() if table.name == "sheets" else ():
+                    decode(row)
+    except (OSError, ValueError) as error:
+        yield f"{table.uri} is damaged ({str(error).split(', /')[0]}). Restore it from a backup."
 
 
 def _check_vectors(contents: Contents) -> Iterator[str]:
@@ -43,16 +57,19 @@ def _check_vectors(contents: Contents) -> Iterator[str]:
     if (rows := contents.dataset.count_rows()) != (expected := sum(entry.patches for entry in entries)):
         yield f"it has {rows:,} rows, but its slides have {expected:,} patches. Remove the extractor and embed again."
     for entry in entries:
-        try:
-            table = contents.table.slide(contents.dataset, entry, ["revision", "patch", "embedding"])
-            whole = np.array_equal(table["patch"], np.arange(entry.patches))
-            whole &= table["revision"].unique().to_pylist() == [entry.revision]
-            cause = "are not whole" if not whole else None
-            cause = cause or (None if np.isfinite(as_matrix(table["embedding"])).all() else "are not finite")
-        except (OSError, ValueError):
-            cause = "cannot be read"
-        if cause:
-            yield f"the vectors of {entry.slide} in {entry.cohort} {cause}. Remove them and embed again."
+        if fault := _fault(contents, entry):
+            yield f"the vectors of {entry.slide} in {entry.cohort} {fault}. Remove them, and embed or import again."
+
+
+def _fault(contents: Contents, entry: Entry) -> str | None:
+    try:
+        rows = contents.table.slide(contents.dataset, entry)
+    except (OSError, ValueError):
+        return "cannot be read"
+    revisions = rows["revision"].unique().to_pylist()
+    if revisions != [entry.revision] or not np.array_equal(rows["patch"], np.arange(entry.patches)):
+        return "are not whole"
+    return None if is_intact(contents.dataset, entry, rows) else "have changed since they were written"
 
 
 def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
@@ -63,7 +80,7 @@ def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
     before = _size(store)
     store.follow_patients()
     for extractor in store.extractors().values():
-        _drop_stale(store.contents(extractor))
+        _drop_stale(store, extractor)
         repack(store.contents(extractor), index=index)
     if not grace:  # nothing is running, so a snapshot with no run is one that a killed run left
         store.release(but=[run.record["snapshot"] for run in read_runs(store)])
@@ -74,8 +91,10 @@ def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
     return before - _size(store)
 
 
-def _drop_stale(contents: Contents) -> None:
-    stale = contents.stale
+def _drop_stale(store: Store, extractor: StoredExtractor) -> None:
+    contents = store.contents(extractor)
+    good = store.reassigned(contents, imported=extractor.imported)  # by another writer, just now
+    stale = {key: entry for key, entry in contents.stale.items() if entry not in good}
     contents.table.commit(drop=stale, only_if=lambda ledger: all(ledger.get(key) == stale[key] for key in stale))
 
 
@@ -85,15 +104,15 @@ def merge_fragments(table: Table) -> None:
 
 
 def repack(contents: Contents, *, index: bool = False) -> None:
-    """Rewrite the fragments that have lost rows and, if there are several, the small ones."""
-    indexed = bool(contents.dataset.describe_indices())
+    """Rewrite the fragments that have lost rows and, if there are several, the small ones. Renew any index."""
+    indexed = contents.dataset.has_index
     fragments = contents.dataset.get_fragments()
     holed = {it.fragment_id for it in fragments if it.num_deletions}
     small = {it.fragment_id for it in fragments if 2 * contents.table.dim * it.physical_rows < FRAGMENT_BYTES / 4}
     chosen = holed | small if len(holed | small) > 1 else holed
     entries = [entry for entry in (contents.current | contents.stale).values() if entry.fragment in chosen]
     contents.table.rewrite(contents.dataset, sorted(entries, key=lambda entry: (entry.fragment, entry.start)))
-    if index or (indexed and entries):
+    if index or (indexed and lacks_rows(contents.table)):
         build_index(contents.table)
 
 

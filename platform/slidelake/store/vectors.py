@@ -4,21 +4,21 @@ A slide's rows are consecutive and lie in one fragment, and the commit that adds
 record that the slide is done. So a slide is there whole and once, or not at all, for any Lance reader.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import lance
 import numpy as np
 import pyarrow as pa
 from lance.fragment import FragmentMetadata, write_fragments
 
+from slidelake.errors import SlidelakeError
 from slidelake.store import schemas
+from slidelake.store.ledger import Entry, Ledger, SlideKey, fragment_notes, is_intact
 from slidelake.store.table import Table
 
 T = TypeVar("T")
-SlideKey = tuple[str, str]
-"""Cohort and slide."""
 
 FRAGMENT_BYTES = 256 << 20
 """Small slides are gathered into fragments of about this size."""
@@ -26,26 +26,6 @@ FRAGMENT_BYTES = 256 << 20
 # Lance merges concurrent commits that touch different fragments. Each of ours claims to remove this
 # fragment, which never exists, so any two conflict and the loser looks at the ledger again.
 _EVERY_COMMIT = 2**32 - 2
-_FIRST_ROW = ["cohort", "patient", "slide", "extractor", "revision", "unreadable", "background"]
-
-
-class Entry(NamedTuple):
-    """A stored slide."""
-
-    cohort: str
-    patient: str
-    slide: str
-    extractor: str
-    revision: int
-    unreadable: int
-    background: int
-    fragment: int
-    start: int
-    patches: int
-
-    @property
-    def key(self) -> SlideKey:
-        return self.cohort, self.slide
 
 
 @dataclass(frozen=True)
@@ -95,23 +75,15 @@ class VectorTable(Table):
     def __init__(self, root: str, name: str, dim: int, version: int | None = None) -> None:
         super().__init__(root, name, schemas.embeddings(dim), version)
         self.dim = dim
-        # Fragments only ever lose rows, so their id and row count name their content.
-        self._entries: dict[tuple[int, int], list[Entry]] = {}
-        self._ledger: tuple[int, dict[SlideKey, Entry]] = (0, {})
+        self._ledger = Ledger()
 
     def __reduce__(self) -> tuple[type, tuple[str, str, int, int | None]]:
         return VectorTable, (self.uri.rpartition("/")[0], self.name, self.dim, self._version)
 
     def ledger(self, dataset: lance.LanceDataset) -> dict[SlideKey, Entry]:
-        """The slides in a version of this table, read from their first rows."""
-        version, ledger = self._ledger
-        if version != dataset.version:
-            fragments = {(f.fragment_id, f.count_rows()): f for f in dataset.get_fragments()}
-            entries = {key: self._entries[key] for key in fragments.keys() & self._entries.keys()}
-            entries |= _scan(dataset, {key: f for key, f in fragments.items() if key not in entries})
-            ledger = {entry.key: entry for key in fragments for entry in entries[key]}
-            self._entries, self._ledger = entries, (dataset.version, ledger)
-        return ledger
+        """The slides in a version of this table."""
+        ledger = self._ledger = self._ledger.at(dataset)
+        return ledger.slides
 
     def slide(self, dataset: lance.LanceDataset, entry: Entry, columns: Sequence[str] | None = None) -> pa.Table:
         fragment = dataset.get_fragment(entry.fragment)
@@ -127,8 +99,9 @@ class VectorTable(Table):
         rows = pa.concat_tables(slides).cast(self.schema)
         # Any version gives the schema, and fetching the latest would cost a request per slide.
         dataset = self._dataset if self._dataset is not None else self.create()
-        fragments = write_fragments(rows, dataset, max_rows_per_file=2**31)
-        return Staged(fragments, [(slide["cohort"][0].as_py(), slide["slide"][0].as_py()) for slide in slides])
+        (fragment,) = write_fragments(rows, dataset, max_rows_per_file=2**31)
+        fragment.metadata = fragment_notes(slides)
+        return Staged([fragment], [(slide["cohort"][0].as_py(), slide["slide"][0].as_py()) for slide in slides])
 
     def commit(
         self,
@@ -147,10 +120,7 @@ class VectorTable(Table):
             replaced = [ledger[key] for key in {*keys, *drop} if key in ledger]
             if not (added or replaced) or not only_if(ledger):
                 return None
-            trimmed = {
-                number: dataset.get_fragment(number).delete(f"revision IN ({revisions})")  # type: ignore[union-attr]
-                for number, revisions in _revisions_by_fragment(replaced).items()
-            }
+            trimmed = {number: _without(dataset, entries) for number, entries in _by_fragment(replaced).items()}
             return lance.LanceOperation.Update(
                 removed_fragment_ids=[_EVERY_COMMIT, *(n for n, rest in trimmed.items() if rest is None)],
                 updated_fragments=[rest for rest in trimmed.values() if rest is not None],
@@ -160,14 +130,19 @@ class VectorTable(Table):
         self.transact(plan)
 
     def rewrite(
-        self,
-        dataset: lance.LanceDataset,
-        entries: Sequence[Entry],
-        edit: Callable[[pa.Table], pa.Table] = lambda rows: rows,
+        self, dataset: lance.LanceDataset, entries: Sequence[Entry], patients: Mapping[Entry, str] | None = None
     ) -> None:
-        """Write slides anew, gathered into full fragments, unless another writer changes them meanwhile."""
+        """Write slides anew, in full fragments and under any new `patients`, unless they are changed meanwhile."""
+
+        def read(entry: Entry) -> pa.Table:
+            if not is_intact(dataset, entry, rows := self.slide(dataset, entry)):  # a copy would get a new checksum
+                raise SlidelakeError(
+                    f"The {entry.extractor} vectors of {entry.slide} in {entry.cohort} are damaged. Run check."
+                )
+            return rows.set_column(1, "patient", pa.repeat(patients[entry], len(rows))) if patients else rows
+
         for group in gather(entries, lambda entry: 2 * self.dim * entry.patches):
-            staged = self.stage([edit(self.slide(dataset, entry)) for entry in group])
+            staged = self.stage([read(entry) for entry in group])
             self.commit([staged], only_if=lambda ledger: all(_unmoved(e, ledger) for e in group))  # noqa: B023
 
 
@@ -188,29 +163,22 @@ def _unmoved(entry: Entry, ledger: dict[SlideKey, Entry]) -> bool:
     return entry.key in ledger and ledger[entry.key].fragment == entry.fragment
 
 
-def _revisions_by_fragment(entries: Iterable[Entry]) -> dict[int, str]:
-    revisions: dict[int, list[str]] = {}
+def _by_fragment(entries: Iterable[Entry]) -> dict[int, list[Entry]]:
+    grouped: dict[int, list[Entry]] = {}
     for entry in entries:
-        revisions.setdefault(entry.fragment, []).append(str(entry.revision))
-    return {number: ", ".join(numbers) for number, numbers in revisions.items()}
+        grouped.setdefault(entry.fragment, []).append(entry)
+    return grouped
 
 
-def _scan(
-    dataset: lance.LanceDataset, fragments: dict[tuple[int, int], lance.LanceFragment]
-) -> dict[tuple[int, int], list[Entry]]:
-    if not fragments:
-        return {}
-    firsts = dataset.scanner(
-        columns=[*_FIRST_ROW, "patches"],
-        filter="patch = 0",
-        fragments=list(fragments.values()),
-        with_row_address=True,
-        late_materialization=True,
-    ).to_table()
-    keys = {number: (number, rows) for number, rows in fragments}
-    entries: dict[tuple[int, int], list[Entry]] = {key: [] for key in fragments}
-    for *values, patches, address in zip(*firsts.sort_by("_rowaddr").to_pydict().values(), strict=True):
-        siblings = entries[keys[address >> 32]]
-        start = siblings[-1].start + siblings[-1].patches if siblings else 0
-        siblings.append(Entry._make([*values, address >> 32, start, patches]))
-    return entries
+def _without(dataset: lance.LanceDataset, entries: list[Entry]) -> FragmentMetadata | None:
+    """What is left of the fragment that holds these slides. If nothing is, it is not read, so it may be damaged."""
+    fragment = dataset.get_fragment(entries[0].fragment)
+    assert fragment is not None
+    if sum(entry.patches for entry in entries) == fragment.count_rows():
+        return None
+    return fragment.delete(f"revision IN ({revisions(entries)})")
+
+
+def revisions(entries: Iterable[Entry]) -> str:
+    """As a list for Lance's SQL."""
+    return ", ".join(str(entry.revision) for entry in entries)

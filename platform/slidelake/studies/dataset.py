@@ -5,7 +5,7 @@ import functools
 from slidelake.bags.bag import Patches, join_slides
 from slidelake.bags.dataset import BagDataset
 from slidelake.console import log
-from slidelake.errors import InputError
+from slidelake.errors import InputError, counted
 from slidelake.sql.bags import Part, assemble_bags, read_slides
 from slidelake.sql.session import Session
 from slidelake.store.store import Store, StoredExtractor
@@ -14,6 +14,8 @@ from slidelake.store.store import Store, StoredExtractor
 def bag_dataset(
     store: Store, extractor: str, patients: str, *, slides: str, patches: str | None, bag_size: int | None
 ) -> BagDataset:
+    if bag_size is not None and bag_size < 1:
+        raise InputError("bag_size must be at least 1, or None for whole bags.")
     frozen = Store(store.root, store.snapshot())
     session = Session(frozen)
     result = session.table(session.sql(patients))
@@ -24,7 +26,7 @@ def bag_dataset(
         raise InputError("The patients query gives a patient several rows. Give each one, with SELECT DISTINCT.")
     bags = assemble_bags(session, extractor, list(rows), slides=slides, patches=patches)
     if len(bags) < len(rows):
-        log.warning("%s patients have no vectors of %s, and are left out.", f"{len(rows) - len(bags):,}", extractor)
+        log.warning("Left out %s without vectors of %s.", counted(len(rows) - len(bags), "patient"), extractor)
     read = functools.partial(_read, frozen, frozen.extractor(extractor), list(bags.values()))
     return BagDataset([rows[patient] for patient in bags], read, bag_size)
 

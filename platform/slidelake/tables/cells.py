@@ -8,6 +8,7 @@ from pathlib import Path
 
 import charset_normalizer
 
+from slidelake.console import log
 from slidelake.errors import InputError
 
 EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -59,6 +60,8 @@ def _from_text(path: Path) -> list[Row]:
     decoded = charset_normalizer.from_bytes(path.read_bytes()).best()
     if decoded is None:
         raise InputError(f"{path} is not text. Save it as CSV, TSV, xlsx or Parquet.")
+    if not decoded.encoding.startswith(("utf", "ascii")):
+        log.warning("%s is not UTF-8, and is read as %s. Check its accented letters.", path.name, decoded.encoding)
     text = str(decoded)
     separator = max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)

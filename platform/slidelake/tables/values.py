@@ -8,23 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-MISSING = {
-    "",
-    "-",
-    "--",
-    "'--",
-    ".",
-    "?",
-    "na",
-    "n/a",
-    "nan",
-    "null",
-    "<na>",
-    "#n/a",
-    "#na",
-    "#value!",
-    "#div/0!",
-}
+MISSING = {"", "-", "--", "'--", ".", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", "#na", "#value!", "#div/0!"}
 MISSING |= {f"[{why}]" for why in ("not available", "not applicable", "not evaluated", "unknown", "discrepancy")}
 
 _WHOLE = r"[-+]?(0|[1-9]\d*)"

@@ -1,0 +1,52 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from slidelake.errors import InputError
+from tests.store.filling import add_labels, fill, vectors_of
+
+PATIENTS = "SELECT cohort, patient, age FROM labels"
+
+
+@pytest.fixture
+def filled(lake, tmp_path):
+    fill(lake.uri, ["p1_a", "p1_b", "p2_a"])
+    add_labels(lake, tmp_path, "patient,age\np1,50\np2,60\np3,70\n")
+    return lake
+
+
+def test_a_bag_is_a_patients_slides_as_they_were_when_it_was_made(filled, caplog):
+    bags = filled.bags("e", PATIENTS)
+    assert "Left out 1 patient without vectors" in caplog.text
+    filled.remove("c", slides=["p1_a"])
+    for copy in (bags, pickle.loads(pickle.dumps(bags))):  # as a spawned worker gets it
+        first, second = copy
+        np.testing.assert_array_equal(first["features"], np.concatenate([vectors_of("p1_a"), vectors_of("p1_b")]))
+        assert (first["age"], second["patient"], first["features"].dtype) == (50, "p2", torch.float32)
+        assert first["positions"][:, 0].tolist() == [0] * 5 + [1] * 5
+
+
+def test_sampled_bags_batch(filled):
+    (batch,) = DataLoader(filled.bags("e", PATIENTS, patches="patch > 0", bag_size=3), batch_size=2)
+    assert batch["features"].shape == (2, 3, 8)
+    assert batch["age"].tolist() == [50, 60]
+    assert len({*map(tuple, batch["features"][1].tolist())} & {*map(tuple, vectors_of("p2_a")[1:].tolist())}) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_is_refused_before_it_can_hang(filled):
+    loader = DataLoader(filled.bags("e", PATIENTS), num_workers=1, multiprocessing_context="fork", timeout=30)
+    batches = iter(loader)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="spawn"):
+            next(batches)
+    assert next(batches, None) is None  # which ends the worker
+
+
+@pytest.mark.parametrize(("patients", "cause"), [("SELECT age FROM labels", "cohort and"), ("FROM slides", "several")])
+def test_a_wrong_query_is_refused(filled, patients, cause):
+    with pytest.raises(InputError, match=cause):
+        filled.bags("e", patients)

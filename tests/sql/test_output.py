@@ -1,0 +1,52 @@
+import csv
+import io
+import json
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.store.filling import fill, vectors_of
+
+ODD = "SELECT '=1+1' AS a, -2.5 AS b, 'nan'::DOUBLE AS c, NULL AS d, DATE '2020-01-02' AS e, 'x,\"' || chr(27) AS f"
+
+
+@pytest.fixture(autouse=True)
+def _filled(lake):
+    fill(lake.uri, ["p1_a"])
+
+
+def test_text_formats(cli):
+    assert json.loads(cli("sql", ODD, "--format", "json").out) == [
+        {"a": "=1+1", "b": -2.5, "c": None, "d": None, "e": "2020-01-02", "f": 'x,"\x1b'}
+    ]
+    rows = list(csv.reader(io.StringIO(cli("sql", ODD, "--format", "csv").out)))
+    assert rows == [list("abcdef"), ["'=1+1", "-2.5", "nan", "", "2020-01-02", 'x,"\x1b']]
+    assert "\x1b" not in cli("sql", ODD).out
+
+
+def test_json_keeps_large_integers_and_repeated_names(cli):
+    printed = cli("sql", "SELECT sum(9007199254740993) AS a, 2 AS a", "--format", "json").out
+    assert list(json.loads(printed)[0].values()) == [9007199254740993, 2]
+
+
+def test_a_file_takes_its_format_from_its_name(cli):
+    assert cli("sql", "FROM embeddings_e WHERE patch < $n::INT", "n=2", "--out", "new/v.parquet").status == 0
+    assert pq.read_table("new/v.parquet")["embedding"].to_pylist() == vectors_of("p1_a")[:2].tolist()
+
+
+def test_a_long_table_says_that_it_is_cut(cli):
+    _, printed, messages = cli("sql", "FROM range(1001)")
+    assert len(printed.splitlines()) == 1002
+    assert "first 1,000 rows" in messages
+
+
+def test_a_query_that_fails_midway_leaves_the_file_as_it_was(cli, tmp_path):
+    (tmp_path / "out.csv").write_text("earlier")
+    late = "SELECT CASE WHEN range > 5000 THEN error('late') END::INT FROM range(6000)"
+    status, _, messages = cli("sql", late, "--out", "out.csv")
+    assert (status, "late" in messages) == (2, True)
+    assert [path.read_text() for path in tmp_path.glob("*.csv")] == ["earlier"]
+
+
+def test_queries_are_listed(cli):
+    assert "leaderboard study=… [metric=…]" in cli("query").out
