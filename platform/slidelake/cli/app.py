@@ -1,7 +1,6 @@
 """The `slidelake` command: its global options, and how it ends."""
 
 import logging
-import os
 import signal
 import sys
 from pathlib import Path
@@ -72,10 +71,7 @@ def main() -> None:
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, _interrupt)  # schedulers send it before they kill
-    try:
-        sys.exit(_run())
-    except BrokenPipeError:  # `| head` has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(_run())
 
 
 def _run() -> int:

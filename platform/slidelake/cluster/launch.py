@@ -4,8 +4,10 @@ import os
 import socket
 import tempfile
 import threading
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -76,9 +78,13 @@ def join_process_group(backend: str) -> None:
         if any(it.address == address for it in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as meeting:
-        meeting.bind((address, 0))
-        host, port = broadcast_from_rank_zero(meeting.getsockname()[:2])
-        listener = meeting.detach() if rank == 0 else None
-    store = distributed.TCPStore(host, port, count, is_master=rank == 0, master_listen_fd=listener)
+    store: distributed.Store
+    if address.startswith(("127.", "::1")):  # a TCPStore would ask the network's DNS server about loopback
+        store = distributed.FileStore(broadcast_from_rank_zero(str(Path.cwd() / uuid.uuid4().hex)), count)
+    else:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as meeting:
+            meeting.bind((address, 0))
+            host, port = broadcast_from_rank_zero(meeting.getsockname()[:2])
+            listener = meeting.detach() if rank == 0 else None
+        store = distributed.TCPStore(host, port, count, is_master=rank == 0, master_listen_fd=listener)
     distributed.init_process_group(backend, store=store, rank=rank, world_size=count)

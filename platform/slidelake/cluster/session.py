@@ -11,7 +11,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,8 @@ def private_ray(**declared: Any) -> Iterator[None]:
     with ExitStack() as cleanup:
         cleanup.callback(remote.sweep_copies)
         home = Path(cleanup.enter_context(_short_temp_folder()))
+        workers: list[psutil.Process] = []
+        cleanup.callback(_kill, workers)  # Ray's shutdown does not wait for them, and they would write in `home`
         # The driver reads this switch as Ray is imported, which the caller may have done already.
         cleanup.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
         # Other users of this machine can reach loopback too. The token is never written down.
@@ -82,7 +84,24 @@ def private_ray(**declared: Any) -> Iterator[None]:
         with private_environment(home):
             options = {"include_dashboard": False, "_node_ip_address": "127.0.0.1", "_temp_dir": str(home)}
             _start(cleanup, "local", **options, **declared)
-        yield
+        try:
+            yield
+        finally:
+            workers += _workers_of(home)
+
+
+def _workers_of(home: Path) -> list[psutil.Process]:
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.name() == "raylet" and f"--temp_dir={home}" in child.cmdline():
+                return list(child.children(recursive=True))
+    return []
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _start(cleanup: ExitStack, address: str, **options: Any) -> None:

@@ -51,7 +51,8 @@ class Server:
             import requests
 
             try:
-                requests.get(f"{self.uri.rstrip('/')}/health", timeout=15)
+                if (answer := requests.get(f"{self.uri.rstrip('/')}/health", timeout=15)).status_code >= 500:
+                    answer.raise_for_status()  # a proxy answers for a server that is down
             except requests.exceptions.SSLError:
                 return  # it is there, and MLflow has its own certificate settings
             except OSError as error:
@@ -63,18 +64,6 @@ class Server:
         """This process becomes the server, so that Ctrl-C leaves nothing behind."""
         if self.folder and not self.folder.exists():
             raise InputError(f"{self.folder.parent} has no runs to show yet. Start with `slidelake run STUDY.yaml`.")
-        command = [
-            "-m",
-            "mlflow",
-            "server",
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "--workers",
-            "1",
-            "--no-serve-artifacts",
-        ]
-        os.execve(
-            sys.executable, [sys.executable, *command], os.environ | _LOCAL_UI | {"MLFLOW_BACKEND_STORE_URI": self.uri}
-        )
+        options = ["--host=127.0.0.1", f"--port={port}", "--workers=1", "--no-serve-artifacts"]
+        environment = os.environ | _LOCAL_UI | {"MLFLOW_BACKEND_STORE_URI": self.uri}
+        os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], environment)

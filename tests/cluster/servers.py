@@ -1,0 +1,134 @@
+"""Real servers on loopback: S3, MLflow on PostgreSQL, and a Ray cluster."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import requests
+from pyarrow import fs
+
+from slidelake.cluster.session import private_environment
+from tests.cluster.processes import ROOT, Tree, free_port, program
+
+
+class Seaweed:
+    """An S3 server with one bucket, `bucket`."""
+
+    def __init__(self, folder):
+        key, secret, port = "tester", secrets.token_hex(16), free_port()
+        self.environment = {
+            "AWS_ACCESS_KEY_ID": key,
+            "AWS_SECRET_ACCESS_KEY": secret,
+            "AWS_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        self._client = {"access_key": key, "secret_key": secret, "endpoint_override": f"http://127.0.0.1:{port}"}
+        identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        parts = ("master", "volume", "filer", "s3")
+        ports = {f"{it}.port{kind}": free_port() for it in parts for kind in ("", ".grpc")} | {"s3.port": port}
+        self._folder = folder
+        self._command = [
+            *(program("weed"), "server", "-ip=127.0.0.1", f"-dir={folder}", "-s3", f"-s3.config={folder}/s3.json"),
+            *("-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"),
+            *("-s3.port.iceberg=0", "-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
+            *(f"-{name}={number}" for name, number in ports.items()),
+        ]
+
+    def __enter__(self):
+        self._tree = Tree(self._command, self._folder / "log", cwd=self._folder)
+        self.files = fs.S3FileSystem(**self._client, region="us-east-1", allow_bucket_creation=True)
+        try:
+            self._tree.until(self._takes_writes)
+        except BaseException:
+            self._tree.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self._tree.kill()
+
+    def _takes_writes(self):
+        self.files.create_dir("bucket")
+        with self.files.open_output_stream("bucket/ready") as stream:
+            return stream.write(b"ready")
+
+    def upload(self, folder, name):
+        for file in (it for it in folder.rglob("*") if it.is_file()):
+            with self.files.open_output_stream(f"bucket/{name}/{file.relative_to(folder)}") as stream:
+                stream.write(file.read_bytes())
+        return f"s3://bucket/{name}"
+
+
+@contextmanager
+def postgres():
+    """Yields a database's URI."""
+    port, user = free_port(), "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if user:
+            shutil.chown(folder, user)
+        setup = [program("initdb"), "--no-sync", "--auth=trust", "--username=mlflow", folder / "data"]
+        subprocess.run(setup, user=user, cwd=folder, check=True, capture_output=True)
+        command = [program("postgres"), "-D", folder / "data", "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        with Tree(command, folder / "log", user=user, cwd=folder) as tree:
+            tree.until(lambda: "ready to accept connections" in tree.log.read_text())
+            yield f"postgresql+psycopg2://mlflow@127.0.0.1:{port}/postgres"
+            tree.root.send_signal(3)  # SIGQUIT ends it at once, and frees its shared memory
+            tree.root.wait()
+
+
+@contextmanager
+def mlflow(folder, database, s3):
+    """Yields the URI of the server of deploy/mlflow."""
+    uri = f"http://127.0.0.1:{(port := free_port())}"
+    environment = s3.environment | {
+        "MLFLOW_BACKEND_STORE_URI": database,
+        "MLFLOW_ARTIFACTS_DESTINATION": "s3://bucket/mlflow",
+        "MLFLOW_PORT": str(port),
+        "MLFLOW_WORKERS": "1",
+    }
+    with Tree([ROOT / "deploy/mlflow/serve.sh"], folder / "log", environment, cwd=folder) as tree:
+        tree.until(lambda: requests.get(f"{uri}/health", timeout=10).ok)
+        yield uri
+
+
+@contextmanager
+def ray_cluster(environment, *, workers):
+    """The hosts of deploy/hosts: a head that does no work, and nodes that each declare a GPU."""
+    with ExitStack() as cleanup:
+        home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp")))
+        (home / "token").write_text(secrets.token_hex(32))
+        port, dashboard = free_port(), free_port()
+        shared = environment | {
+            "RAY_AUTH_TOKEN_PATH": str(home / "token"),
+            "RAY_PORT": str(port),
+            "RAY_health_check_period_ms": "500",  # a lost node is missed within seconds
+        }
+
+        def start(name, *arguments):
+            ports = (f"--{it}-port={free_port()}" for it in ("dashboard-agent-listen", "metrics-export"))
+            command = [ROOT / "deploy/hosts/start.sh", *arguments, "--object-store-memory=100000000", *ports]
+            with private_environment(home):
+                return cleanup.enter_context(Tree([*command, "--block"], home / f"{name}.log", shared, cwd=home))
+
+        def await_start(tree):
+            tree.until(lambda: "Ray runtime started" in tree.log.read_text())
+
+        any_ports = ["--min-worker-port=0", "--max-worker-port=0"]
+        own = [f"--temp-dir={home}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={free_port()}"]
+        await_start(start("head", "head", "127.0.0.1", *own, *any_ports))
+        declared = ["--num-cpus=1", "--num-gpus=1", *any_ports]
+        nodes = [start(f"node{it}", "worker", "127.0.0.1", "127.0.0.1", *declared) for it in range(workers)]
+        for node in nodes:
+            await_start(node)
+        yield SimpleNamespace(
+            address=f"127.0.0.1:{port}", dashboard=f"http://127.0.0.1:{dashboard}", token=home / "token", nodes=nodes
+        )

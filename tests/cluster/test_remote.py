@@ -1,0 +1,87 @@
+import errno
+import os
+import subprocess
+import tempfile
+import time
+
+import pytest
+
+from slidelake import remote
+from slidelake.errors import InputError
+from tests.cluster.cohort import assert_complete
+from tests.cluster.relay import relay
+
+
+def test_other_schemes_are_refused():
+    with pytest.raises(InputError, match="neither a path nor an s3://"):
+        remote.resolve("gs://bucket/lake")
+
+
+def test_a_full_scratch_disk_is_not_waited_for():
+    def fill():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.raises(OSError, match="No space"):
+        remote.patiently(fill, "s3://bucket/slide.svs")
+
+
+def test_only_the_copies_of_dead_processes_are_swept(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (ended := subprocess.Popen("true")).wait()
+    dead, *kept = (f"{remote._copies_prefix()}{it}" for it in (f"{ended.pid}-x", f"{os.getpid()}-x", "notes"))
+    for name in (dead, *kept):
+        (tmp_path / name).mkdir()
+    remote.sweep_copies()
+    assert {it.name for it in tmp_path.iterdir()} == set(kept)
+
+
+@pytest.mark.cluster
+def test_a_copy_brings_a_slides_other_files_and_is_deleted(s3, tmp_path):
+    (tmp_path / "a b").mkdir()
+    for name in ("a b.mrxs", "a b/Data0000.dat", "another.svs"):
+        (tmp_path / name).write_text(name)
+    with remote.local_copy(f"{s3.upload(tmp_path, 'mirax')}/a b.mrxs") as copy:
+        assert sorted(it.read_text() for it in copy.parent.rglob("*.*")) == ["a b.mrxs", "a b/Data0000.dat"]
+    assert not copy.parent.exists()
+
+
+@pytest.mark.cluster
+def test_wrong_keys_are_not_waited_for(s3, cli, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
+    with pytest.raises(OSError, match="ACCESS_DENIED"):
+        remote.patiently(lambda: remote.exists("s3://bucket/ready"), "s3://bucket")
+    ended = cli("--lake", "s3://bucket/lake", "status")
+    assert ended.status == 1
+    assert "mistyped" not in ended.err
+
+
+@pytest.mark.cluster
+def test_a_bucket_without_a_tracking_server_gets_a_clear_answer(s3, cohort, cli):
+    lake = cohort.register("s3://bucket/untracked")
+    ended = cli("--lake", lake.uri, "run", cohort.study)
+    assert ended.status == 2
+    assert "Set MLFLOW_TRACKING_URI" in ended.err
+
+
+@pytest.mark.cluster
+def test_embedding_on_s3_waits_out_an_outage(s3, cohort, undisturbed, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    slides, copies, back = s3.upload(cohort.folder / "slides", "outage"), [], []
+
+    def is_away(request):
+        if request.startswith(b"GET /bucket/outage/") and embedding:
+            copies.append(len(list(tmp_path.glob("slidelake-*"))))
+            if len(copies) == 6:
+                back.append(time.monotonic() + 3)
+        return bool(back) and time.monotonic() < back[0]
+
+    with relay(s3.environment["AWS_ENDPOINT_URL"], is_away) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        embedding = False
+        lake = cohort.register("s3://bucket/outage-lake", slides)
+        embedding = True
+        lake.embed("c", cohort.encoder)
+        assert_complete(lake, undisturbed.vectors)
+    assert "does not answer" in caplog.text
+    assert max(copies) < len(undisturbed.vectors)
+    assert not list(tmp_path.glob("slidelake-*"))
