@@ -16,6 +16,7 @@ os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "true")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("LANCE_LOG", "error")
+os.environ.setdefault("LANCE_IO_CORE_RESERVATION", "0")  # or Lance computes on one core of two
 
 
 def open(uri: str | os.PathLike[str] | None = None, **resources: Any) -> Lake:

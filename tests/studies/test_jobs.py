@@ -53,7 +53,7 @@ def test_a_job_names_real_encoders_and_settings(job, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def small_lake(tmp_path_factory, shared_ray):
+def small_lake(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("jobs"), default_rng(0)
     options = {"img_size": 32, "embed_dim": 12, "depth": 1}
     for seed in range(2):

@@ -23,6 +23,7 @@ def test_hrd_is_predicted_and_shuffled_labels_are_not(real_data, tmp_path):
     counts = "SELECT count(*), sum((target > 42)::INT) FROM predictions WHERE model = 'attmil' GROUP BY population"
     assert lake.sql(counts).fetchall() == [(947, 168)] * 2
     board = lake.query("leaderboard", study="brca").filter("configuration <> 'trivial'")
-    assert len(rows := board.project("population, value, low, high").fetchall()) == 4
+    rows = board.project("population, value, low, high").fetchall()
+    assert len(rows) == 4
     for population, value, low, high in rows:
         assert value >= 0.70 if population == "real" else low < 0.5 < high

@@ -187,7 +187,8 @@ def test_upsampling_adds_what_the_named_query_shows_from_the_training_fold_alone
     )
     patients = described(run(lake, grid=QUICK | {"upsampling": True, "beta": 0.9, "epochs": 1}))["patients"]
     scores = dict(lake.sql("SELECT patient, HRD FROM labels").fetchall())
-    assert len(upsampled := [split for split in splits if len(split.extra)]) == 2
+    upsampled = [split for split in splits if len(split.extra)]
+    assert len(upsampled) == 2
     for split in upsampled:
         assert set(split.extra) <= set(split.train)
         fold = f"{HOME} AND patient IN {[patients[number][1] for number in split.train]}"

@@ -1,7 +1,9 @@
 """Cutting a study's unfinished fits into pieces of work that suit the workers."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from slidelake.cluster.session import Resources
 from slidelake.cluster.trainer import Clustering, Fits, Source
@@ -60,13 +62,18 @@ def bag_values(source: Source, fits: Fits) -> float:
 
 
 def stacks_of(sources: Sequence[Source], missing: Sequence[Fits], shape: Shape) -> list[Fits]:
-    descents, stacks = sum(len(it.splits) for it in missing if it.epochs), []
-    for fits in missing:
+    """Only one seed's folds meet bags of like size, and a CPU pays for padding, so there a stack keeps to one seed."""
+    groups = [
+        (fits, list(group))
+        for fits in missing
+        for _, group in itertools.groupby(fits.splits.items(), lambda item: 0 if shape.gpus else item[1].seed)
+    ]
+    long_ones, stacks = sum(bool(fits.epochs) for fits, _ in groups), []
+    # With little work for each worker, smaller stacks let them all finish together.
+    parts = shape.count // math.gcd(shape.count, long_ones) if long_ones < 4 * shape.count else 1
+    for fits, group in groups:
         batch_size = optimiser.batch_size if (optimiser := fits.configuration.optimiser) else 1
         fitting = int(_STACKED_VALUES[shape.gpus] // (batch_size * bag_values(sources[fits.source], fits)))
-        size = max(1, min(_MOST_STACKED, fitting, math.ceil(descents / shape.count))) if fits.epochs else _MOST_STACKED
-        items = list(fits.splits.items())
-        stacks += [
-            Fits(fits.source, fits.configuration, dict(items[at : at + size])) for at in range(0, len(items), size)
-        ]
+        size = max(1, min(_MOST_STACKED, fitting, math.ceil(len(group) / parts))) if fits.epochs else _MOST_STACKED
+        stacks += [replace(fits, splits=dict(group[at : at + size])) for at in range(0, len(group), size)]
     return stacks

@@ -21,7 +21,7 @@ from slidelake.training.configuration import Configuration, Upsampling
 from slidelake.training.splits import Split, Splitter, link
 from slidelake.version import __version__
 
-_DECIDING_CODE = ("bags", "evaluation", "models", "studies", "tasks", "training", "queries")
+_DECIDING_CODE = ("bags", "evaluation", "models", "studies", "tasks", "training")
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from slidelake.tasks.base import Task
@@ -11,6 +12,7 @@ _STRENGTHS = np.logspace(3, -3, 13)
 _INNER_FOLDS = 5
 
 
+@threadpool_limits.wrap(1, "blas")  # or SciPy's idle threads and PyTorch's spin against each other
 def fit_head(
     features: Tensor, encoded: np.ndarray, groups: np.ndarray, task: Task
 ) -> tuple[Tensor, Tensor, np.ndarray]:
