@@ -28,7 +28,6 @@ def cases(slides, folder):
         path = write_slide(Path(folder, f"{codec}.svs"), picture, codec=codec, levels=(1,))
         yield f"OS-1, true 40× saved as {codec}, half scale", path, 0.227, 0.75
     yield "CMU-1 taken as 40×, half scale", cmu, 0.25, 0.25
-    yield "TCGA-CR-7395 taken as 40×, its stored half level", tcga, 0.25, 0
 
 
 def main():
@@ -45,7 +44,7 @@ def main():
                 described = {"encoder": encoder, "recipe": Recipe(overlap=overlap), "dim": weights.dim}
                 extractor = Extractor(name="it", weights_digest=weights.digest, **described)
                 engine = Engine([extractor], {weights.digest: weights.arrays}, DEVICE, threads=2)
-                (outcome,) = engine.embed([Job(str(path), mpp, ("it",), sample=32)])
+                (outcome,) = engine.embed([Job(str(path), mpp, ("it",), sample=16)])
                 plain = plain_vectors(network, encoder, path, outcome.corners, outcome.extent)
                 found = cosines(outcome.vectors["it"], plain)
                 print(

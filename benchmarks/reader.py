@@ -16,12 +16,11 @@ from slidelake.slides.slide import open_slide
 
 
 def per_core(read):
-    """The best of three runs, by processor time. `read` returns how many patches it read."""
-    rates = []
-    for _ in range(3):
-        started = time.process_time()
-        rates.append(read() / (time.process_time() - started))
-    return max(rates)
+    """By processor time, over a second or more. `read` returns how many patches it read."""
+    started, patches = time.process_time(), 0
+    while (spent := time.process_time() - started) < 1:
+        patches += read()
+    return patches / spent
 
 
 def compare(path, mpp):
@@ -33,7 +32,7 @@ def compare(path, mpp):
             return sum(len(reader(run).pixels) for run in plan.runs())
 
         def plain():
-            corners = plan.corners[:48].tolist()  # whole rows, so OpenSlide's tile cache helps as it would in use
+            corners = plan.corners[:48].tolist()
             with openslide.OpenSlide(path) as handle:
                 for corner in corners:
                     patch = handle.read_region(corner, 0, (plan.extent,) * 2).convert("RGB")
@@ -57,7 +56,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for codec in ("jpeg-ycbcr", "jpeg-rgb", "jpeg2000-ycbcr", "jpeg2000-rgb"):
             for tile in (240, 512):
-                texture, size = real_texture(data, tile=tile), (16 * 512, 8 * 512)
+                texture, size = real_texture(data, tile=tile), (100 * 512, 4 * 512)
                 path = write_slide(Path(folder, "a.svs"), texture, size=size, tile=tile, codec=codec)
                 report(f"synthetic 40×, {codec}, {tile} px tiles", path, 0.25)
     report("CMU-1-Small-Region, 20×, JPEG", data / "slides" / "CMU-1-Small-Region.svs", 0.499)

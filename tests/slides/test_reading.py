@@ -3,6 +3,7 @@
 import functools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cv2
 import imagecodecs
@@ -60,12 +61,21 @@ def test_full_and_reduced_tiles_match_openslide(tmp_path, codec, tile):
 
     plan, chunk = read(path, 0.25)
     assert (plan.extent, plan.side) == (512, 512 if codec == "deflate" else 256)
-    # A wavelet's coarse band is centred half a pixel away from a 2 × 2 mean.
-    assert error(chunk.pixels, by_openslide(path, chunk.corners, 512)) < (4.5 if "2000" in codec else 1.5)
+    assert error(chunk.pixels, by_openslide(path, chunk.corners, 512)) < 1.5
 
 
-@pytest.mark.parametrize(("name", "mpp"), [("CMU-1-Small-Region.svs", 0.499), ("tcga-cr-7395-01a-01-ts1.svs", 0.5)])
-def test_real_slides_match_openslide(real_data, name, mpp):
+@pytest.mark.parametrize("mpp", [0.5, 0.25])
+def test_jpeg2000_with_subsampled_colours_as_aperio_scanners_write_it(tmp_path, mpp):
+    # tissue(64, 64) in YCbCr, through `opj_compress -F 64,64,3,8,u@1x1:2x1:2x1 -mct 0 -I -n 4 -r 4`
+    tiles = iter(64 * [Path(__file__).with_name("synthetic-422.j2k").read_bytes()])
+    layout = {"shape": (512, 512, 3), "dtype": "uint8", "tile": (64, 64), "compression": 33003, "photometric": "rgb"}
+    tifffile.imwrite(tmp_path / "a.svs", tiles, **layout, description="Aperio", metadata=None)
+    plan, chunk = read(tmp_path / "a.svs", mpp)
+    assert error(chunk.pixels, by_openslide(tmp_path / "a.svs", chunk.corners, plan.extent)) < 2
+
+
+@pytest.mark.parametrize("name", ["CMU-1-Small-Region.svs", "tcga-cr-7395-01a-01-ts1.svs"])
+def test_real_slides_match_openslide(real_data, name):
     path = real_data / "slides" / name
     with open_slide(path) as slide:
         corners = np.array([[1000, 1000], [1200, 1896], [slide.width - 256, slide.height - 256]])

@@ -51,13 +51,25 @@ def _jpeg(page: TiffPage, factor: int, *, ycbcr: bool) -> Decoder:
 
 
 def _jpeg2000(factor: int, *, ycbcr: bool) -> Decoder:
+    # A coarse sample lies on the first of the pixels that it stands for: interpolate to their middle.
+    at = (factor - 1) / (2 * factor)
+    taps = np.vander([at], 4) @ np.linalg.inv(np.vander([-1, 0, 1, 2]))
+
     def decode(data: bytes, _: int) -> np.ndarray:
         if factor > 1:
             data = _drop_resolutions(data, factor.bit_length() - 1)
         tile = imagecodecs.jpeg2k_decode(data, numthreads=1)
-        return cv2.cvtColor(tile[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB) if ycbcr else tile
+        if ycbcr and not _subsampled(data):  # OpenJPEG takes subsampled colours for YCbCr, and converts them
+            tile = cv2.cvtColor(tile[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
+        if factor > 1:
+            tile = cv2.sepFilter2D(tile, -1, taps, taps, anchor=(1, 1), borderType=cv2.BORDER_REPLICATE)
+        return tile
 
     return decode
+
+
+def _subsampled(codestream: bytes) -> bool:
+    return codestream[46] > 1  # the second component's XRsiz
 
 
 # No JPEG 2000 binding both reduces resolution and releases the GIL. But where the coarse resolutions come
