@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-PATCHES_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 16}
-_PARTS_KEPT = 4
+PATCHES_AT_ONCE = {"cpu": 1 << 11, "cuda": 1 << 15}
+_PARTS_KEPT = 8
 
 
 def in_parts(function: Callable[..., tuple[Tensor, ...]], *tensors: Tensor, patches_per_row: int = 1) -> list[Tensor]:

@@ -14,7 +14,7 @@ from slidelake.bags.noise import uniform
 _BEST_PER_RING = (4, 2, 1)
 _DRAWN_PER_RING = 4
 _SLIDE_PITCH = 1.1  # a patient's slides lie side by side, a tenth of their width apart
-_LOGITS_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}
+_LOGITS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 24}
 _GROUP = 16
 
 

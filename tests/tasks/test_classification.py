@@ -1,0 +1,102 @@
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from scipy.special import softmax
+from sklearn import metrics
+
+from slidelake.errors import InputError
+from slidelake.tasks.classification import Classification
+from tests.tasks.common import assert_constant_is_best, decoded, loss_of, metrics_of
+
+
+def read(values, **settings):
+    return Classification(**settings).read(pa.table({"target": values}))
+
+
+def noisy(classes, **settings):
+    rng = np.random.default_rng(0)
+    truth = np.minimum(rng.geometric(0.6, 150) - 1, classes - 1)
+    return read(truth, **settings).task, 1.0 * truth[:, None], np.eye(classes)[truth] + rng.normal(size=(150, classes))
+
+
+@pytest.mark.parametrize(
+    ("values", "classes"),
+    [
+        ([True, False], ("false", "true")),
+        ([10, 9], ("9", "10")),
+        ([1.0, 0.0], ("0", "1")),
+        ([Decimal("1.00"), Decimal("0.50")], ("0.5", "1")),
+        (["mutant", "WT"], ("WT", "mutant")),
+    ],
+)
+def test_classes_are_the_sorted_values(values, classes):
+    labelled = read([*values, None])
+    assert (labelled.task.classes, labelled.targets[:2, 0].tolist()) == (classes, [1, 0])
+    assert labelled.left_out == [None, None, "no target"]
+
+
+def test_given_classes_set_the_order_and_leave_out_the_rest():
+    labelled = read(["high", "low", "unsure", "low"], classes=["low", "high"])
+    assert labelled.left_out == [None, None, "class unsure is not among the classes", None]
+    assert labelled.task.describe(labelled.targets[[0, 1, 3]]) == "2 low, 1 high (the positive class)"
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [(["a", "a"], "has 1 value "), (np.arange(200) / 7, "kind: regression"), (["Dead", "dead", "alive"], r"lower\(")],
+)
+def test_unusable_targets_are_refused(values, message):
+    with pytest.raises(InputError, match=message):
+        read(values)
+
+
+@pytest.mark.parametrize("classes", [["a"], ["a", "b", "a"], [1, 1.0]])
+def test_classes_are_listed_once(classes):
+    with pytest.raises(InputError, match="two or more, each once"):
+        Classification.parse({"classes": classes}, source="study")
+
+
+def test_a_class_too_rare_to_split_is_refused():
+    labelled = read(["a"] * 9 + ["b"] * 2)
+    with pytest.raises(InputError, match="fewer than 3 patients are b"):
+        labelled.task.strata(labelled.targets)
+
+
+@pytest.mark.parametrize(("loss", "classes"), [("cross_entropy", 2), ("cross_entropy", 3), ("mse", 2)])
+def test_losses(loss, classes):
+    task, targets, outputs = noisy(classes, loss=loss)
+    reference = metrics.log_loss if loss == "cross_entropy" else metrics.brier_score_loss
+    encoded = task.encode(targets, {})
+    assert loss_of(task, outputs, encoded).item() == pytest.approx(reference(targets[:, 0], softmax(outputs, axis=1)))
+    assert_constant_is_best(task, encoded)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_metrics(classes):
+    task, targets, outputs = noisy(classes)
+    truth, called, average = targets[:, 0].astype(int), outputs.argmax(axis=1), "binary" if classes == 2 else "macro"
+    pair = [it[:, 1] if classes == 2 else it for it in (np.eye(classes)[truth], softmax(outputs, axis=1))]
+    precision, recall, f1, _ = metrics.precision_recall_fscore_support(truth, called, average=average)
+    assert metrics_of(task, targets, decoded(task, targets, outputs)) == pytest.approx(
+        {
+            "auroc": metrics.roc_auc_score(*pair),
+            "auprc": metrics.average_precision_score(*pair),
+            "accuracy": metrics.accuracy_score(truth, called),
+            "balanced_accuracy": metrics.balanced_accuracy_score(truth, called),
+            "precision": precision,
+            "recall": recall,
+            "f1": f1,
+        }
+        | {f"recall_{code}": it for code, it in enumerate(metrics.recall_score(truth, called, average=None))}
+    )
+
+
+def test_the_trivial_predictor_calls_the_majority_class():
+    task, targets, _ = noisy(2)
+    outputs = np.tile(task.constant(task.encode(targets, {})), (150, 1))
+    found = metrics_of(task, targets, decoded(task, targets, outputs))
+    assert found["accuracy"] == pytest.approx(1 - targets.mean())
+    assert (found["auroc"], found["balanced_accuracy"], found["recall"], found["f1"]) == (0.5, 0.5, 0, 0)
+    assert np.isnan(found["precision"])
