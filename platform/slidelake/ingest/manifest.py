@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from slidelake import remote
-from slidelake.errors import InputError
+from slidelake.errors import InputError, some
 from slidelake.slides import files
 from slidelake.store.schemas import SLIDES
 from slidelake.store.sheets import Sheet, decode, encode
@@ -91,7 +91,7 @@ def read_manifest(path: Path, sheet: str | None) -> list[Listing]:
     file = table.require(*_FILE, remedy="Name the column of slide files `path`.")
     patient, mpp = table.find(*_PATIENT), table.find("mpp")
     if mpp and pa.types.is_string(table.columns[mpp].type):
-        cause = table.doubts.get(mpp, "it holds text")
+        cause = table.doubts.get(mpp, f"it holds {some(dict.fromkeys(filter(None, table.texts[mpp])))}")
         raise InputError(f"{path}: the {mpp} column must be µm/px, as numbers or empty, but {cause}.")
     described = {key: column for key in _DESCRIPTIONS if (column := table.find(key))}
     own = table.others({file, patient, mpp, *described.values()}, reserved=SLIDES.names)
