@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from slidelake.ingest.labels import LabelsAdded
     from slidelake.prediction.model import Model
     from slidelake.removal import Removal
-    from slidelake.studies.run import Forecast
+    from slidelake.studies.preparation import Forecast
 
 Place = str | os.PathLike[str]
 
@@ -228,7 +228,7 @@ class Lake:
 
     def dry_run(self, study: Place | Mapping[str, Any]) -> Forecast:
         """Check a study, and say what running it would embed and fit."""
-        from slidelake.studies.run import forecast
+        from slidelake.studies.preparation import forecast
         from slidelake.studies.study import load_study
 
         return forecast(self._existing, load_study(study))

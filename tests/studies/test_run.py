@@ -2,12 +2,15 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 
 import slidelake
 from slidelake.cluster import trainer
 from slidelake.cluster.session import Resources
 from slidelake.errors import InputError
+from slidelake.reports.results import Results
+from slidelake.reports.study import study_page
 from slidelake.store.runs import finished_fits
 from slidelake.store.store import Store
 from slidelake.studies.run import run_study
@@ -236,3 +239,49 @@ def test_a_patient_in_both_training_and_an_external_set_is_refused(lake, tmp_pat
 def test_a_wrong_study_is_refused_with_its_cause(template, changes, message):
     with pytest.raises(InputError, match=message):
         slidelake.open(template).dry_run(STUDY | changes)
+
+
+def predictions(lake):
+    return lake.sql("SELECT prediction FROM predictions WHERE model = 'attmil' ORDER BY patient").fetchall()
+
+
+def test_a_cohort_beyond_the_memory_budget_gives_the_same_result(lake, template, tmp_path, caplog):
+    study = STUDY | {"grid": QUICK | {"bag_size": 10}}
+    other = slidelake.open(shutil.copytree(template, tmp_path / "other"))
+    run(lake, **study)
+    with caplog.at_level("INFO", "slidelake"):
+        run_study(Store(other.uri), load_study(study), Resources(ray=False, memory_gb=1e-6), skip_failed=False)
+    assert "read from scratch disk" in caplog.text
+    assert predictions(other) == predictions(lake)
+
+
+def test_a_stack_that_exhausts_the_gpu_is_halved(lake, monkeypatch):
+    sizes, train = [], trainer.train
+
+    def one_at_most(splits, configuration, *rest, **options):
+        if configuration.model == "attmil":
+            sizes.append(len(splits))
+            if len(splits) > 1:
+                raise torch.OutOfMemoryError
+        return train(splits, configuration, *rest, **options)
+
+    monkeypatch.setattr(trainer, "train", one_at_most)
+    run(lake, grid=QUICK)
+    assert sizes == [2, 1, 1]
+    assert len(predictions(lake)) == 40
+
+
+def test_patients_whom_the_query_misses_are_mentioned(lake):
+    notes = described(run(lake, patients=f"{HOME} AND patient <> 'home-07'"))["notes"]
+    assert notes == ["Patients with slides whom the query does not give: 1 (home-07)"]
+
+
+def test_names_stay_text_in_the_report(lake):
+    name = "<script>$a_1$ & ../x"
+    task = {"kind": "classification"}
+    patients = {name: HOME.replace("HRD", "['<b>', '$\\\\x$', 'c'][1 + (HRD > 10)::INT + (HRD > 40)::INT]")}
+    page = study_page(Results(Store(lake.uri), run(lake, name=name, task=task, patients=patients)))
+    assert "<script>" not in page
+    assert "<b>" not in page
+    assert "&lt;script&gt;$a_1$ &amp; ../x" in page
+    assert "each class against the rest" in page

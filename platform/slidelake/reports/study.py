@@ -54,7 +54,7 @@ def _patients(results: Results) -> Iterator[Block]:
             rows.append([str(Setting(population, split)), "included", f"{roll['patients']:,}", roll["targets"]])
             for why, patients in roll["left_out"].items():
                 rows.append(["", f"left out: {why}", f"{len(patients):,}", some((it for _, it in patients), 4)])
-        rows += [["", "slides", "", note] for note in described["notes"]]
+        rows += [["", "", "", note] for note in described["notes"]]
         for name, extractor in described["extractors"].items():
             for source in _pretrained_on(extractor):
                 if any(source in f"{cohort} {patient}".upper() for cohort, patient in described["patients"]):

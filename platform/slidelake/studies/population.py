@@ -59,6 +59,12 @@ class Population:
         return [patient for roll in self.rolls.values() for patient in roll.targets]
 
     @property
+    def everyone(self) -> list[PatientKey]:
+        """Those left out too."""
+        left_out = (it for roll in self.rolls.values() for group in roll.left_out.values() for it in group)
+        return [*self.patients, *left_out]
+
+    @property
     def targets(self) -> np.ndarray:
         return np.concatenate([roll.matrix() for roll in self.rolls.values()])
 

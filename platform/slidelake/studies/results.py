@@ -13,7 +13,8 @@ from slidelake.cluster.trainer import Fits
 from slidelake.store import runs, schemas
 from slidelake.store.store import Snapshot, Store
 from slidelake.studies import scoring
-from slidelake.studies.plan import Arm, code_version
+from slidelake.studies.arm import Arm
+from slidelake.studies.plan import code_version
 from slidelake.studies.scoring import Scored
 from slidelake.studies.study import Study
 
@@ -32,7 +33,7 @@ def store_run(store: Store, study: Study, key: str, snapshot: Snapshot, finished
         "code_version": code_version(),
         "snapshot": snapshot,
         "main_metric": finished[0].arm.population.own.task.main_metric,
-        "patients": sorted({patient for it in finished for patient in _everyone(it.arm)}),
+        "patients": sorted({patient for it in finished for patient in it.arm.population.everyone}),
         "fits": [fit for it in finished for fits in it.fits.values() for fit in fits.splits],
         "populations": {it.arm.population.name: _describe(it) for it in finished},
     }
@@ -52,12 +53,6 @@ def store_run(store: Store, study: Study, key: str, snapshot: Snapshot, finished
     return runs.latest_run(store, study.name)
 
 
-def _everyone(arm: Arm) -> list[tuple[str, str]]:
-    """Whom the record names, those left out included."""
-    left_out = (it for roll in arm.population.rolls.values() for group in roll.left_out.values() for it in group)
-    return [*arm.population.patients, *left_out]
-
-
 def _names(run: runs.Run, arm: Arm, scored: Scored) -> dict[str, Any]:
     names = {"run": run.id, "study": run.study, "population": arm.population.name}
     return names | {"configuration": scored.name, "extractor": scored.extractor, "model": scored.model}
@@ -73,20 +68,13 @@ def _batch(columns: dict[str, Any]) -> pa.Table:
     return pa.table(list(map(array, schemas.PREDICTIONS)), schema=schemas.PREDICTIONS)
 
 
-def describe_rolls(arm: Arm) -> dict[str, Any]:
-    return {
-        split: {"patients": len(roll.targets), "targets": roll.task.describe(roll.matrix()), "left_out": roll.left_out}
-        for split, roll in arm.population.rolls.items()
-    }
-
-
 def _describe(finished: Finished) -> dict[str, Any]:
     arm, task = finished.arm, finished.arm.population.own.task
     splits = [member.split for member in finished.scored[0].members]
     return {
         "task": task.model_dump(mode="json"),
         "patients": arm.population.patients,
-        "rolls": describe_rolls(arm),
+        "rolls": arm.describe(),
         "notes": arm.notes,
         "splits": [
             {"seed": it.seed, "fold": it.fold}

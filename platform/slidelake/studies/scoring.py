@@ -12,7 +12,7 @@ import numpy as np
 
 from slidelake.cluster.trainer import Fits
 from slidelake.evaluation import weighted
-from slidelake.studies.plan import Arm
+from slidelake.studies.arm import Arm
 from slidelake.studies.study import Study
 from slidelake.tasks.base import Calibration, Columns, Task, ensemble
 from slidelake.training.splits import Split

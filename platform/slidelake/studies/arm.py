@@ -1,0 +1,138 @@
+"""A population with its bags: all that a study needs to know of it before splitting."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slidelake.cluster.trainer import Source
+from slidelake.console import log
+from slidelake.errors import InputError, counted, some
+from slidelake.models.network import MODELS
+from slidelake.settings import digest
+from slidelake.sql.bags import Part, PatientKey, assemble_bags
+from slidelake.sql.session import Session
+from slidelake.store.store import Store
+from slidelake.studies.population import Population, chosen_slides
+from slidelake.studies.study import Study
+from slidelake.training.configuration import Configuration
+from slidelake.training.splits import link
+
+
+@dataclass
+class Arm:
+    """All that a study does with one population."""
+
+    population: Population
+    configurations: dict[str, Configuration]
+    sources: dict[str, Source]
+    """By extractor."""
+    notes: list[str]
+    groups: np.ndarray
+
+    @functools.cached_property
+    def data_digests(self) -> dict[str, str]:
+        task, targets = self.population.own.task.model_dump(mode="json"), self.population.targets.tolist()
+        shared = digest(task, self.population.patients, targets, self.groups.tolist())
+        return {
+            name: digest(shared, it.extractor.record["method"], [[part.identity() for part in bag] for bag in it.bags])
+            for name, it in self.sources.items()
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            split: {"patients": len(it.targets), "targets": it.task.describe(it.matrix()), "left_out": it.left_out}
+            for split, it in self.population.rolls.items()
+        }
+
+    def announce(self) -> None:
+        for split, roll in self.describe().items():
+            name = self.population.name if split == "test" else f"{split} (external)"
+            log.info("%s: %s; %s.", name, counted(roll["patients"], "patient"), roll["targets"])
+            for why, patients in roll["left_out"].items():
+                log.info("  Left out, %s: %s (%s).", why, f"{len(patients):,}", some((it for _, it in patients), 2))
+        for note in self.notes:
+            log.info("  %s.", note)
+
+
+def assemble_arm(snapshot: Store, session: Session, study: Study, population: Population) -> Arm:
+    """Only patients whom every extractor can see take part, so that all are compared on the same."""
+    configurations = study.configurations(population.own.task)
+    names = list(dict.fromkeys(it.extractor for it in configurations.values()))
+    slides = chosen_slides(session, study, population.patients).to_pylist()
+    bags = {
+        it: assemble_bags(session, it, population.patients, slides=study.slides, patches=study.patches) for it in names
+    }
+    _leave_out_unchosen(population, slides)
+    for name in names:
+        population.keep(bags[name], f"no vectors of {name}")
+    patients, targets, task = population.patients, population.targets, population.own.task
+    sources = {
+        name: Source(snapshot, snapshot.extractor(name), patients, [bags[name][it] for it in patients], targets, task)
+        for name in names
+    }
+    for name, configuration in configurations.items():
+        _check(name, configuration, sources[configuration.extractor], session)
+    groups = _link_patients(snapshot, study, population, [bags[names[0]][it] for it in patients])
+    notes = [*_unasked_note(session, population), *_slide_notes(slides, sources, set(patients))]
+    return Arm(population, configurations, sources, notes, groups)
+
+
+def sketch_arm(store: Store, session: Session, study: Study, population: Population) -> Arm:
+    """Before embedding, when who will have vectors is not known: everyone who has slides, and no sources."""
+    _leave_out_unchosen(population, chosen_slides(session, study, population.patients).to_pylist())
+    groups = _link_patients(store, study, population, [[] for _ in population.patients])
+    return Arm(population, study.configurations(population.own.task), {}, _unasked_note(session, population), groups)
+
+
+def _leave_out_unchosen(population: Population, slides: list[dict[str, Any]]) -> None:
+    chosen = {(it["cohort"], it["patient"]) for it in slides if it["chosen"]}
+    population.keep(chosen, "every slide is excluded, or fails the `slides` condition")
+
+
+def _unasked_note(session: Session, population: Population) -> list[str]:
+    cohorts, named = {cohort for cohort, _ in population.patients}, set(population.everyone)
+    known = session.sql("SELECT DISTINCT cohort, patient FROM slides ORDER BY ALL").fetchall()
+    unasked = [patient for cohort, patient in known if cohort in cohorts and (cohort, patient) not in named]
+    return [f"Patients with slides whom the query does not give: {len(unasked):,} ({some(unasked, 2)})"] * bool(unasked)
+
+
+def _slide_notes(slides: list[dict[str, Any]], sources: dict[str, Source], patients: set[PatientKey]) -> list[str]:
+    own = [it for it in slides if (it["cohort"], it["patient"]) in patients]
+    chosen = sum(it["chosen"] for it in own)
+    counts = {"are excluded, or fail the `slides` condition": len(own) - chosen}
+    for name, source in sources.items():
+        used = {(part.cohort, part.slide) for bag in source.bags for part in bag}
+        counts[f"give no patches of {name}"] = chosen - len(used)
+    return [f"Slides that {why}: {count:,}" for why, count in counts.items() if count]
+
+
+def _check(name: str, configuration: Configuration, source: Source, session: Session) -> None:
+    size, limit = configuration.bagging.bag_size, MODELS[configuration.model].max_patches
+    if min(max(source.lengths), np.inf if size == "all" else size) > limit * (2 if configuration.merging else 1):
+        raise InputError(
+            f"{name}: {configuration.model} takes bags of up to {limit:,} patches. Set bag_size, or exclude it."
+        )
+    if configuration.needs_positions and source.extractor.imported:
+        sql = "SELECT cohort, slide FROM patches WHERE extractor = $name AND patch = 0 AND x IS NULL AND x_um IS NULL"
+        unknown = set(session.sql(sql, {"name": source.extractor.name}).fetchall())
+        if lost := [part.slide for bag in source.bags for part in bag if (part.cohort, part.slide) in unknown]:
+            remedy = "Choose another model" if MODELS[configuration.model].needs_positions else "Set `positions: false`"
+            raise InputError(f"{name} needs patches' coordinates, and {some(lost, 2)} came without them. {remedy}.")
+
+
+def _link_patients(snapshot: Store, study: Study, population: Population, bags: list[list[Part]]) -> np.ndarray:
+    """Groups of the training patients. Refuses an external patient who is, or shares a slide with, one of them."""
+    patients, own = population.patients, len(population.own.targets)
+    files = {(it["cohort"], it["slide"]): it["digest"] for it in snapshot["slides"].read().to_pylist()}
+    names = [(number, it if study.ids_are_local else it[1].casefold()) for number, it in enumerate(patients)]
+    copies = [(number, found) for number, bag in enumerate(bags) for it in bag if (found := files[it.cohort, it.slide])]
+    people = link(names, copies, count=len(patients))
+    if both := [patients[at][1] for at in own + np.flatnonzero(np.isin(people[own:], people[:own]))]:
+        raise InputError(
+            f"{some(both)} are in both {population.name} and an external set, by name or by a copy of a slide. "
+            "Take them out of one query or, if they are different people of the same name, set `ids_are_local: true`."
+        )
+    grouped = [(number, value) for number in range(own) for value in population.own.groups.get(patients[number], ())]
+    return link(list(enumerate(people[:own])), grouped, count=own)

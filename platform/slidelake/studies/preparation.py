@@ -1,0 +1,70 @@
+"""Checking a study, and finding what it lacks, before any work."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from slidelake.cluster.packing import unfinished
+from slidelake.errors import InputError, some
+from slidelake.extraction.embed import plan_work
+from slidelake.extraction.request import Request, Wanted, resolve
+from slidelake.ingest.catalogue import SlideRow
+from slidelake.sql.session import Session
+from slidelake.store.store import Store
+from slidelake.studies import plan
+from slidelake.studies.arm import Arm, assemble_arm, sketch_arm
+from slidelake.studies.population import Population, call_population, chosen_slides
+from slidelake.studies.study import Study
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What running a study would do."""
+
+    slides_to_embed: dict[str, int]
+    configurations: list[str]
+    fits: int
+    finished_fits: int
+
+
+def forecast(store: Store, study: Study) -> Forecast:
+    session = Session(store)
+    populations = call_populations(session, study)
+    slides, wanted = slides_to_embed(store, session, study, populations, skip_failed=False)
+    lacking = Counter(name for _, names in plan_work(store, slides, wanted) for name in names)
+    arms = [(sketch_arm if lacking else assemble_arm)(store, session, study, it) for it in populations]
+    for arm in arms:
+        arm.announce()
+    if lacking:
+        return Forecast(dict(lacking), list(arms[0].configurations), count_fits(study, arms), 0)
+    fits = [it for own in plan.plan_study(session, study, arms)[1] for it in own.values()]
+    total, missing = (sum(len(it.splits) for it in some_fits) for some_fits in (fits, unfinished(store, fits)))
+    return Forecast({}, list(arms[0].configurations), total, total - missing)
+
+
+def count_fits(study: Study, arms: list[Arm]) -> int:
+    return sum(len(plan.plan_splits(study, arm.population, arm.groups)) * len(arm.configurations) for arm in arms)
+
+
+def call_populations(session: Session, study: Study) -> list[Population]:
+    return [call_population(session, study, name) for name in study.populations]
+
+
+def slides_to_embed(
+    store: Store, session: Session, study: Study, populations: list[Population], *, skip_failed: bool
+) -> tuple[list[SlideRow], list[Wanted]]:
+    known, wanted = store.extractors(), []
+    for name in study.extractor_names:
+        if request := study.extractors.get(name):
+            wanted.append(resolve(request.model_copy(update={"name": name}), store))
+        elif name not in known or not known[name].imported:
+            try:
+                wanted.append(resolve(Request(encoder=name, name=name), store))
+            except InputError as error:
+                raise InputError(f"{study.name}: {error} The lake's extractors: {some(known, 30) or 'none'}.") from None
+    listed = chosen_slides(session, study, [patient for it in populations for patient in it.patients]).to_pylist()
+    chosen = {(it["cohort"], it["slide"]) for it in listed if it["chosen"]}
+    if skip_failed:
+        failed = session.sql("SELECT cohort, slide, extractor FROM failures").fetchall()
+        chosen -= {(cohort, slide) for cohort, slide, name in failed if name in study.extractor_names}
+    slides = [it for it in store["slides"].read().to_pylist() if (it["cohort"], it["slide"]) in chosen]
+    return slides if wanted else [], wanted
