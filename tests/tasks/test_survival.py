@@ -181,6 +181,16 @@ def test_the_baseline_and_the_risk_groups_come_from_training_patients_alone(loss
     assert task.finish(calibration, *scrambled, **sides) == task.finish(calibration, TARGETS, outputs, **sides)
 
 
+@pytest.mark.parametrize("loss", Survival.losses)
+def test_risk_is_the_log_hazard_ratio_to_the_median_patient_whatever_the_baseline(loss):
+    task = Survival(loss=loss, times=[5])
+    for baseline in RNG.uniform(0.1, 1, (2, task.width)):
+        hazards = np.exp(RISK[:, None]) * baseline
+        outputs = np.log(hazards if loss == "cox" else np.expm1(hazards))
+        assert_allclose(decoded(task, TARGETS, outputs)["prediction"], RISK - np.median(RISK), atol=1e-9)
+        assert not decoded(task, TARGETS, np.tile(outputs[0], (120, 1)))["prediction"].any()
+
+
 @pytest.mark.parametrize("loss", Classification.losses)
 def test_the_horizon_form_is_learned_with_either_loss(loss):
     cohort = cohorts.planted()

@@ -122,37 +122,37 @@ class Survival(Task):
     def finish(
         self, calibration: Calibration, targets: Array, outputs: Array, *, train: Array, validation: Array
     ) -> Calibration:
-        if self.loss == "cox":  # Breslow's baseline, at the intervals' ends and the reported times
-            time, event, risk = targets[train, 0], targets[train, 1], outputs[train, 0]
-            times, level = np.unique(time, return_inverse=True)
-            at_risk = np.bincount(level, np.exp(risk - risk.max()))[::-1].cumsum()[::-1]
-            hazard = np.cumsum(np.bincount(level, event) / np.maximum(at_risk, 1e-300))
-            baseline = censored.step(times, hazard, np.array([*calibration["ends"], *self.times]), start=0.0)
-            calibration = calibration | {"baseline": baseline.tolist(), "peak": float(risk.max())}
-        risks = self._incidence(outputs[train], calibration)[:, : self.intervals].mean(axis=1)
-        return calibration | {"median_risk": float(np.median(risks))}
+        calibration = calibration | {"median_risk": float(np.median(self._risk(outputs[train])))}
+        if self.loss == "hazard":
+            return calibration
+        # Breslow's cumulative hazard of the median training patient, at the reported times.
+        times, level = np.unique(targets[train, 0], return_inverse=True)
+        at_risk = np.bincount(level, _ratio(outputs[train, 0] - calibration["median_risk"]))[::-1].cumsum()[::-1]
+        hazard = np.cumsum(np.bincount(level, targets[train, 1]) / at_risk)
+        return calibration | {"baseline": censored.step(times, hazard, np.array(self.times), start=0.0).tolist()}
 
-    def _incidence(self, outputs: Array, calibration: Calibration) -> Array:
-        """The chance of an event by each interval's end, and then by each of `times`."""
+    def _risk(self, outputs: Array) -> Array:
+        """Under proportional hazards, the log hazard ratio but for a constant."""
         if self.loss == "cox":
-            hazard = np.exp(np.minimum(outputs - calibration["peak"], 50)) * calibration["baseline"]
-        else:
-            ends = np.array(calibration["ends"])
-            lengths = np.maximum(np.diff(ends, prepend=0), 1e-12)
-            spent = np.clip((np.array([*ends, *self.times])[:, None] - ends) / lengths + 1, 0, 1)
-            hazard = np.logaddexp(0, outputs) @ spent.T
-        return -np.expm1(-hazard)
+            return outputs[:, 0]
+        return np.log(np.logaddexp(0, outputs).cumsum(axis=1) + 1e-300).mean(axis=1)
 
     def decode(self, outputs: Array, calibration: Calibration) -> Columns:
-        """Risk is the mean chance of an event over the intervals, so that folds and losses share a scale."""
-        own, reported = np.split(self._incidence(outputs, calibration), [self.intervals], axis=1)
-        cut = np.full(len(outputs), calibration["median_risk"])
-        return {"prediction": own.mean(axis=1), "probabilities": reported, "cut_risk": cut}
+        """Risk is relative to the median training patient: folds' own baselines would blur a pooled C-index."""
+        risk = self._risk(outputs) - calibration["median_risk"]
+        if self.loss == "cox":
+            hazard = _ratio(risk)[:, None] * calibration["baseline"]
+        else:  # constant within an interval
+            ends = np.array(calibration["ends"])
+            lengths = np.maximum(np.diff(ends, prepend=0), 1e-12)
+            spent = np.clip((np.array(self.times)[:, None] - ends) / lengths + 1, 0, 1)
+            hazard = np.logaddexp(0, outputs) @ spent.T
+        return {"prediction": risk, "probabilities": -np.expm1(-hazard)}
 
     def metrics(self, weights: Array, targets: Array, columns: Columns) -> dict[str, Array]:
         time, event, risk = targets[:, 0], targets[:, 1] == 1, columns["prediction"]
         harrell, uno = censored.concordance(weights, time, event, risk, until=max(self.times))
-        p_value, hazard_ratio = censored.log_rank(weights, time, event, risk > columns["cut_risk"])
+        p_value, hazard_ratio = censored.log_rank(weights, time, event, risk > 0)
         found = {"c_index": harrell, "c_index_uno": uno, "hazard_ratio": hazard_ratio, "log_rank_p": p_value}
         for at, incidence in zip(self.times, columns["probabilities"].T, strict=True):
             found[f"auc_at_{at:g}"], found[f"brier_at_{at:g}"] = censored.auc_brier(
@@ -164,9 +164,13 @@ class Survival(Task):
         known = {} if targets is None else {"time": targets[:, 0], "event": targets[:, 1] == 1}
         return known | {
             "prediction": columns["prediction"],
-            "predicted_class": np.where(columns["prediction"] > columns["cut_risk"], "high risk", "low risk"),
+            "predicted_class": np.where(columns["prediction"] > 0, "high risk", "low risk"),
             "probabilities": columns["probabilities"].tolist(),
         }
+
+
+def _ratio(risk: Array) -> Array:
+    return np.exp(np.clip(risk, -300, 300))
 
 
 def _events(values: pa.ChunkedArray) -> Array:
