@@ -25,7 +25,14 @@ COMPOSED = {
     "patients": "SELECT cohort, patient, share AS target FROM labels",
     "task": "regression",
     "extractors": {"resnet18": {"encoder": "resnet18", "recipe": {"mpp": TILE_MPP}}},  # a patch is then one tile
-    "grid": {"extractor": "resnet18", "model": "attmil", "epochs": 30, "learning_rate": 0.001},
+    "grid": {"extractor": "resnet18", "model": "attmil", "epochs": 30, "learning_rate": 0.001, "batch_size": 4},
+}
+HRD = {
+    "name": "hrd",
+    "patients": "SELECT cohort, patient, HRD AS target FROM labels WHERE cohort = 'brca'",
+    "task": "regression",
+    "grid": {"extractor": "hipt", "model": "linear"},
+    "resamples": 100,
 }
 
 
@@ -50,10 +57,10 @@ def compose_slides(data, folder):
     return truth
 
 
-def train_on_composed(lake, folder, **grid):
+def train_on_composed(lake, folder):
     lake.add_slides("train", folder / "train")
     lake.add_labels("train", folder / "labels.csv")
-    lake.run(COMPOSED | {"grid": COMPOSED["grid"] | grid})
+    lake.run(COMPOSED)
 
 
 def judge_composed(scores, out, truth):
@@ -85,10 +92,9 @@ def flagged(scores):
 
 def composed(data, folder):
     lake, truth = slidelake.open(folder / "lake", ray=False), compose_slides(data, folder)
-    models = ["attmil", "sure", "tangle", "pathohr"]
-    train_on_composed(lake, folder, model=models, batch_size=8, width=64, merge_width=64)
+    train_on_composed(lake, folder)
     lake.add_slides("test", folder / "test")
-    for model in [*models, "linear"]:
+    for model in ("attmil", "linear"):
         scores = lake.predict("composed", cohort="test", configuration=f"resnet18 {model}", out=folder / model)
         show(model, judge_composed(scores, folder / model, truth))
 
@@ -116,13 +122,8 @@ def import_tcga(lake, data, folder, name):
         lake.add_labels(cohort, data / "labels" / "TCGA.HRD_withSampleID.txt")
 
 
-def hrd_study(**grid):
-    patients = "SELECT cohort, patient, HRD AS target FROM labels WHERE cohort = 'brca'"
-    return {"name": "hrd", "patients": patients, "task": "regression", "grid": {"extractor": "hipt"} | grid}
-
-
-def judge_tcga(lake, cohort, configuration):
-    scores = lake.predict("hrd", cohort=cohort, configuration=configuration)
+def judge_tcga(lake, cohort):
+    scores = lake.predict("hrd", cohort=cohort)
     labels = lake.sql("SELECT patient, HRD FROM labels WHERE cohort = $cohort AND HRD IS NOT NULL", cohort=cohort)
     known = scores.join(labels.to_arrow_table(), "patient", join_type="inner")
     return {
@@ -138,9 +139,9 @@ def tcga(data, folder):
     lake = slidelake.open(folder / "lake", ray=False)
     for name in ("brca", "luad", "ucec"):
         import_tcga(lake, data, folder, name)
-    lake.run(hrd_study(model="attmil", batch_size=16))
-    for name, model in [("brca", "attmil"), ("brca", "linear"), ("luad", "linear"), ("ucec", "linear")]:
-        show(f"{name} {model}", judge_tcga(lake, f"{name}-held-out", f"hipt {model}"))
+    lake.run(HRD)
+    for name in ("brca", "luad", "ucec"):
+        show(name, judge_tcga(lake, f"{name}-held-out"))
 
 
 def timed(title, *arguments):
@@ -150,10 +151,6 @@ def timed(title, *arguments):
         sys.exit(ended.stderr)
     embedded = [line for line in ended.stderr.splitlines() if line.startswith("Embedded")]
     print(f"{title}: {time.monotonic() - started:.1f} s.", *embedded, flush=True)
-
-
-def demo(data, folder):
-    timed("demo", "demo", folder)
 
 
 def commands(data, folder, model):
@@ -174,13 +171,13 @@ def show(title, figures):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["composed", "tcga", "demo", "commands"])
+    parser.add_argument("part", choices=["composed", "tcga", "commands"])
     parser.add_argument("data", type=Path, help="the folder of real data")
     parser.add_argument("--model", type=Path, help="for `commands`: the demo's model, exported")
     given = parser.parse_args()
     if (given.part == "commands") != bool(given.model):
         parser.error("--model goes with `commands`")
-    parts = {"composed": composed, "tcga": tcga, "demo": demo, "commands": lambda *it: commands(*it, given.model)}
+    parts = {"composed": composed, "tcga": tcga, "commands": lambda *it: commands(*it, given.model)}
     with tempfile.TemporaryDirectory() as folder:
         parts[given.part](given.data, Path(folder))
 

@@ -1,6 +1,5 @@
 """A small synthetic cohort whose slides are grids of dark and pale patches, and a tiny encoder to embed it."""
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -107,9 +106,8 @@ class Cohorts:
     folder: Path
 
 
-@functools.cache
 def cohorts(folder):
-    """`own`, of 24 patients, and `outside`, of 4 with two slides each. Made once for all the tests that ask."""
+    """`own`, of 24 patients, and `outside`, of 4 with two slides each."""
     lake, encoder = slidelake.open(folder / "a lake", ray=False), write_encoder(folder / "encoder")
     for seed, (cohort, count, slides) in enumerate([("own", 24, "a"), ("outside", 4, "ab")]):
         rows = ["patient,share,side,grade,time,event"]

@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import re
+from unittest import mock
 
 import numpy as np
 import openslide
@@ -72,11 +73,12 @@ def test_every_model_gives_its_external_rows_and_maps_every_patch(every_model, t
     [
         ("classification", "side AS target", "dark", "Probability of pale", False),
         ("classification", "grade AS target", "C", "Probability of C", True),
-        ("survival", "time, event", "high risk", "Risk", True),
+        ("survival", "time, event", "high risk", "Log hazard ratio", True),
     ],
 )
 def test_every_task_has_its_columns_and_its_map(world, tmp_path, task, target, called, label, high_where_dark):
-    train(world.lake, study(target, task=task, target=target))
+    with mock.patch("slidelake.training.linear._STRENGTHS", np.array([0.1])):  # the search takes seconds
+        train(world.lake, study(target, task=task, target=target))
     (row,) = world.lake.predict(target, new_slide(tmp_path / "new.svs", share=0.9), out=tmp_path).to_pylist()
     assert row["class"] == called
     chances = [value for name, value in row.items() if name.startswith("probability_")]
@@ -104,8 +106,12 @@ def test_the_map_lies_on_the_tissue(model, lake, tmp_path, mpp, origin):
     np.testing.assert_array_equal(scores.reshape(GRID) > 50, DARK)
 
     tissue, scored, _ = read_panels(tmp_path / "s" / "s.heatmap.png")
-    np.testing.assert_array_equal((tissue[..., 0] < 170)[:-1], DARK[:-1])  # the scale bar is in the last row
+    np.testing.assert_array_equal(tissue[..., 0] < 170, DARK)
     np.testing.assert_array_equal(scored[..., 0] > scored[..., 2], DARK)
+
+    below = np.asarray(Image.open(tmp_path / "s" / "s.heatmap.png"))[-100:, : heatmap.LONGEST_PX]
+    bar_um = (below == 0).all(axis=2).sum(axis=1).max() / heatmap.LONGEST_PX * GRID[1] * PATCH_PX
+    assert bar_um == pytest.approx(50, abs=0.5)
 
     sheet = np.asarray(Image.open(tmp_path / "s" / "s.top.png"))
     highest, lowest = (sheet[top + 4 : top + SIDE - 4, 4 : SIDE - 4, 0] for top in (0, len(sheet) // 3))

@@ -157,7 +157,7 @@ def test_patches_scores_are_kept_for_sql_and_replaced_by_the_next(model, lake, t
 
 
 def test_hostile_names_stay_text(model, lake, tmp_path):
-    names = ["../../escaped", "<script>alert(1)</script>", "=cmd|'/c calc'!A1", "x'; DROP TABLE slides", "é" * 150]
+    names = ["../../escaped", "<script>alert(1)</script>", "=cmd|'/c calc'!A1", "x'; DROP TABLE slides", "語" * 150]
     names += ["predictions.csv", ".."]
     with (tmp_path / "manifest.csv").open("w", newline="", encoding="utf-8") as file:
         slides = [new_slide(tmp_path / "in" / f"<b>$^{at}^$.svs", 1000 + at) for at in range(len(names))]

@@ -1,14 +1,14 @@
 import pytest
 
 import slidelake
-from benchmarks.predict import compose_slides, hrd_study, import_tcga, judge_composed, judge_tcga, train_on_composed
+from benchmarks.predict import HRD, compose_slides, import_tcga, judge_composed, judge_tcga, train_on_composed
 from tests.prediction.cohort import train
 
 
 def test_intervals_cover_held_out_patients_and_few_are_flagged(real_data, lake, tmp_path):
     import_tcga(lake, real_data, tmp_path, "brca")
-    train(lake, hrd_study(model="linear") | {"resamples": 100})
-    found = judge_tcga(lake, "brca-held-out", "hipt linear")
+    train(lake, HRD)
+    found = judge_tcga(lake, "brca-held-out")
     assert found["labelled"] > 300
     assert 0.85 <= found["coverage"] <= 0.95  # three standard errors
     assert found["flagged"] <= 0.05

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from slidelake.console import log
 from slidelake.demo.synthetic import draw_slide, write_slide
@@ -19,7 +20,7 @@ _MARK = ".slidelake-demo"
 _STUDY = """\
 name: demo
 patients: SELECT cohort, patient, tumour_percent AS target FROM labels
-task: {kind: regression, thresholds: [">50"]}
+task: {kind: regression}  # with `thresholds: [">50"]`, it is scored as two classes too
 grid:
   extractor: resnet18
   model: attmil
@@ -31,8 +32,8 @@ folds: 5
 
 def run_demo(lake: Lake, folder: Path) -> Iterator[Any]:
     """Yields each result to show."""
-    if folder.is_dir() and any(folder.iterdir()) and not (folder / _MARK).exists():
-        raise InputError(f"{folder} has other files in it. Give the demo a folder of its own.")
+    if folder.is_file() or (any(folder.glob("*")) and not (folder / _MARK).exists()):
+        raise InputError(f"{folder} is in use for something else. Give the demo a folder of its own.")
     log.info("1. Drawing %d synthetic slides, each with a known share of tumour, in %s.", _PATIENTS, folder)
     _generate(folder)
     lake.add_slides("demo", folder / "slides", patient_regex=r"P\d+")
@@ -44,13 +45,11 @@ def run_demo(lake: Lake, folder: Path) -> Iterator[Any]:
         FROM predictions JOIN embedded USING (cohort, patient, extractor)
         WHERE study = 'demo' AND model = 'attmil' ORDER BY abs(predictions.prediction - target) DESC LIMIT 3""")
     log.info("4. Scoring a new slide, which is %.0f%% tumour.", 100 * _NEW_SHARE)
-    options: dict[str, Any] = {
-        "configuration": "resnet18 attmil",
-        "patient_regex": "new",
-        "out": folder / "predictions",
-    }
-    yield lake.predict("demo", folder / "new.svs", **options).select(
-        ["patient", "prediction", "low", "high", "class_gt50"]
+    scores = lake.predict("demo", folder / "new.svs", out=folder / "predictions", configuration="resnet18 attmil")
+    (row,) = scores.to_pylist()
+    interval = f"{row['low']:.1f} to {row['high']:.1f}" if "low" in row else ""
+    yield pa.table(
+        {"patient": [row["patient"]], "prediction": [f"{row['prediction']:.1f}"], "90% interval": [interval]}
     )
 
 

@@ -81,7 +81,7 @@ class Model:
 
     def was_trained_on(self, slides: Iterable[Mapping[str, Any]]) -> bool:
         """Whether it knows any of these rows of `slides`, by its patient or as a file under any name."""
-        return not _marks(self.card.salt, slides).isdisjoint(self.card.trained_on)
+        return not _disguised(self.card.salt, _names(slides)).isdisjoint(self.card.trained_on)
 
     def save(self, folder: Path) -> None:
         """The folder is also an MLflow model."""
@@ -153,22 +153,25 @@ class Model:
             calibrations=[json.loads(stored[key]["record"])["calibration"] for key in own["final"]],
             margin=own["margin"],
             salt=run.key,
-            trained_on=sorted(_marks(run.key, _fitted_slides(store, run, described))),
+            trained_on=sorted(_disguised(run.key, _fitted_names(store, run, described))),
         )
         return cls(card, tensors)
 
 
-def _fitted_slides(store: Store, run: runs.Run, described: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Of the patients that any member was trained or validated on, as the run saw them."""
+def _fitted_names(store: Store, run: runs.Run, described: Mapping[str, Any]) -> set[str]:
+    """Of the patients that any member was trained or validated on, and of their slides."""
     final = [it for it in described["splits"] if (it["fold"] is None) == (run.record["study"]["final"] == "refit")]
     patients = {tuple(described["patients"][number]) for it in final for number in it["train"] + it["validation"]}
-    slides = Store(store.root, run.record["snapshot"])["slides"].read(["cohort", "patient", "slide", "digest"])
-    return [row for row in slides.to_pylist() if (row["cohort"], row["patient"]) in patients]
+    slides = store["slides"].read().to_pylist()  # not the run's snapshot, which a purge of anyone ends
+    return {name for _, name in patients} | _names(it for it in slides if (it["cohort"], it["patient"]) in patients)
 
 
-def _marks(salt: str, slides: Iterable[Mapping[str, Any]]) -> set[str]:
-    """Imported slides have no digest, so their names stand in."""
-    names = (name for row in slides for name in (row["patient"], row["digest"] or row["slide"]))
+def _names(slides: Iterable[Mapping[str, Any]]) -> set[str]:
+    """A file is known by its content, and an imported slide by its name."""
+    return {name for row in slides for name in (row["patient"], row["digest"] or row["slide"])}
+
+
+def _disguised(salt: str, names: Iterable[str]) -> set[str]:
     return {digest(salt, name.casefold())[:16] for name in names}
 
 

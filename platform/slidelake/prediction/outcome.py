@@ -34,6 +34,6 @@ def headline(model: Model, row: Mapping[str, Any]) -> Headline:
         name = task.classes[1] if task.width == 2 else row["class"]
         return Headline(f"Probability of {name}", row[f"probability_{name}"], (0, 1))
     if isinstance(task, Survival):
-        return Headline("Risk", row["prediction"], None)
+        return Headline("Log hazard ratio", row["prediction"], None)
     ranges = [calibration["range"] for calibration in model.card.calibrations]
     return Headline("Prediction", row["prediction"], (min(low for low, _ in ranges), max(high for _, high in ranges)))

@@ -13,7 +13,7 @@ from slidelake.slides import files
 from slidelake.slides.slide import Slide, open_slide
 
 SIDE, COLUMNS = 176, 6
-_CAPTION, _GAP = 36, 6
+_CAPTION, _GAP = 46, 6
 
 
 def cut_patch(slide: Slide, x: int, y: int, extent: int) -> Image.Image:

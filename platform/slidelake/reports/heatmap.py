@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import cv2
+import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
-from PIL import Image
+from matplotlib.ticker import MaxNLocator
+from PIL import Image, ImageDraw, ImageFont
 
 from slidelake.slides.overview import Overview
 
-LONGEST_PX = 800
-_PANEL_IN, _GAP_IN, _OPACITY = 4.6, 0.2, 0.65
+LONGEST_PX = 640
+_BAR_PX, _FONT_PX, _GAP_PX, _FOOT_PX = 420, 20, 16, 120
+_OPACITY = 0.65
 
 
 @dataclass(frozen=True)
@@ -57,33 +58,46 @@ def blank_canvas(layout: Layout) -> Overview:
 
 
 def draw_heatmap(canvas: Overview, layout: Layout, panels: Sequence[Panel]) -> Image.Image:
-    """The slide with its scale bar, then the slide under each panel's colours."""
-    down, across = canvas.pixels.shape[:2]
-    # Fixed places, in inches: a layout engine would draw everything twice.
-    side = _PANEL_IN * np.clip(down / across, 0.2, 1.6)
-    width, height = (_PANEL_IN + _GAP_IN) * (1 + len(panels)), side + 0.85
-    figure = Figure(figsize=(width, height), dpi=100)
+    """The slide with its scale bar, then the slide under each panel's colours.
 
-    def add_axes(column: int, bottom: float, tall: float, inset: float = 0) -> Axes:
-        left = column * (_PANEL_IN + _GAP_IN) + _GAP_IN / 2 + inset
-        return figure.add_axes((left / width, bottom / height, (_PANEL_IN - 2 * inset) / width, tall / height))
-
-    def show(column: int, pixels: np.ndarray) -> Axes:
-        axes = add_axes(column, 0.8, side)
-        axes.set(xticks=[], yticks=[])
-        axes.imshow(pixels)
-        return axes
-
-    slide = show(0, canvas.pixels)
+    With Pillow, since Matplotlib's axes take longer to draw than a GPU takes to embed the slide.
+    """
+    zoom = LONGEST_PX / max(canvas.pixels.shape[:2])  # a small slide is enlarged
+    height, width = (max(1, round(side * zoom)) for side in canvas.pixels.shape[:2])
+    column = max(width, _BAR_PX + 2 * _FONT_PX) + _GAP_PX
+    picture = Image.new("RGB", (column * (1 + len(panels)), height + _FOOT_PX), "white")
+    pen, bars = ImageDraw.Draw(picture), height + 2 * _GAP_PX
+    pen.font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), _FONT_PX)
+    for number, pixels in enumerate([canvas.pixels, *(tint(canvas, layout, panel) for panel in panels)]):
+        left = number * column + (column - width) // 2
+        picture.paste(Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST), (left, _GAP_PX))
+        pen.rectangle((left - 1, _GAP_PX - 1, left + width, _GAP_PX + height), outline="grey")
     if layout.microns:
-        _scale_bar(slide, layout.microns * canvas.downsample, across, down)
-    for column, panel in enumerate(panels, 1):
-        show(column, tint(canvas, layout, panel))
-        bar = figure.colorbar(panel.scale, cax=add_axes(column, 0.55, 0.15, inset=0.4), orientation="horizontal")
-        bar.set_label(panel.label, parse_math=False)
-    drawn = FigureCanvasAgg(figure)
-    drawn.draw()
-    return Image.fromarray(np.asarray(drawn.buffer_rgba())[..., :3])
+        _scale_bar(pen, column // 2, bars, layout.microns * canvas.downsample / zoom)
+    for number, panel in enumerate(panels, 1):
+        _colour_bar(pen, number * column + column // 2, bars, panel)
+    return picture
+
+
+def _scale_bar(pen: ImageDraw.ImageDraw, middle: int, top: int, microns_per_pixel: float) -> None:
+    lengths = np.outer(10.0 ** np.arange(7), [1, 2, 5]).ravel()
+    length = lengths[max(0, np.searchsorted(lengths, _BAR_PX * microns_per_pixel / 2) - 1)]
+    pixels = round(length / microns_per_pixel)
+    pen.rectangle((left := middle - pixels // 2, top + 6, left + max(0, pixels - 1), top + 12), "black")
+    label = f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} µm"
+    pen.text((middle, top + _FONT_PX + 6), label, "black", anchor="ma")
+
+
+def _colour_bar(pen: ImageDraw.ImageDraw, middle: int, top: int, panel: Panel) -> None:
+    (low, high), left, bottom = panel.scale.get_clim(), middle - _BAR_PX // 2, top + _FONT_PX
+    for x, colour in enumerate(panel.scale.to_rgba(np.linspace(low, high, _BAR_PX), bytes=True).tolist(), left):
+        pen.line((x, top, x, bottom), tuple(colour))
+    for tick in MaxNLocator(5).tick_values(low, high):
+        if low <= tick <= high:
+            x = left + round((tick - low) / (high - low) * (_BAR_PX - 1))
+            pen.line((x, bottom, x, bottom + 4), "black")
+            pen.text((x, bottom + 6), f"{round(tick, 12):.4g}", "black", anchor="ma")
+    pen.text((middle, bottom + _FONT_PX + 14), panel.label, "black", anchor="ma")
 
 
 def tint(canvas: Overview, layout: Layout, panel: Panel) -> np.ndarray:
@@ -95,7 +109,8 @@ def tint(canvas: Overview, layout: Layout, panel: Panel) -> np.ndarray:
 
 
 def score_scale(scores: np.ndarray, limits: tuple[float, float] | None) -> ScalarMappable:
-    return ScalarMappable(Normalize(*(limits or _usual_range(scores))), "RdYlBu_r")
+    low, high = limits if limits and limits[0] < limits[1] else _usual_range(scores)
+    return ScalarMappable(Normalize(low, high), "RdYlBu_r")
 
 
 def attention_scale(attention: np.ndarray) -> ScalarMappable:
@@ -106,15 +121,6 @@ def _usual_range(values: np.ndarray) -> tuple[float, float]:
     low, high = np.percentile(values, [1, 99])
     spare = max(0.0, 0.01 * max(abs(low), abs(high), 1e-6) - (high - low)) / 2  # or rounding would look like a pattern
     return low - spare, high + spare
-
-
-def _scale_bar(axes: Axes, microns_per_pixel: float, across: int, down: int) -> None:
-    lengths = np.outer(10.0 ** np.arange(6), [1, 2, 5]).ravel()
-    length = lengths[max(0, np.searchsorted(lengths, across * microns_per_pixel / 4) - 1)]
-    left, level = 0.04 * across, 0.96 * down
-    axes.plot([left, left + length / microns_per_pixel], [level, level], "k", linewidth=4, solid_capstyle="butt")
-    label = f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} µm"
-    axes.annotate(label, (left, level), (2, 8), textcoords="offset points", backgroundcolor="#ffffffc0")
 
 
 def as_geojson(layout: Layout, origin: tuple[int, int], scores: Panel, attention: np.ndarray) -> dict[str, Any]:

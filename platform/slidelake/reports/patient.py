@@ -52,7 +52,7 @@ def write_patient(
     details = {_in_words(name): value for name, value in row.items() if name not in _SHOWN_APART}
     page = render(
         "patient.html",
-        title=row["patient"],
+        title=f"Patient {row['patient']}",
         card=card,
         row=row,
         headline=headline,

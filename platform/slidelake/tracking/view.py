@@ -11,7 +11,7 @@ _NAME = "leaderboard"
 
 
 def view_link(experiment: str) -> str:
-    return f"#/experiments/{experiment}/runs?viewStateShareKey={_NAME}"
+    return f"#/experiments/{experiment}/runs?viewStateShareKey={_NAME}&workflowType=machine_learning"
 
 
 def view_tags(metrics: Sequence[str], settings: Sequence[str]) -> dict[str, str]:
