@@ -9,7 +9,7 @@ SELECT
     patient,
     any_value(target) AS target,
     avg(prediction) AS prediction,
-    avg(coalesce(1 - probabilities[target::INT + 1], abs(prediction - target))) AS error
+    avg(coalesce(1 - probabilities[TRY_CAST(target + 1 AS INT)], abs(prediction - target))) AS error
 FROM predictions
 WHERE study = $study AND split = $split AND target IS NOT NULL AND model <> 'trivial'
 GROUP BY population, configuration, cohort, patient

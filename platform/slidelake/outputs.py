@@ -30,7 +30,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def file_name(text: str) -> str:
     """A user's text as one harmless part of a path. Different texts stay different."""
-    safe = re.sub(r"[^\w.-]|^\.", "_", text)[:100]
+    safe = re.sub(r"[^\w.-]|^\.", "_", text).encode()[:100].decode(errors="ignore")
     return safe if safe == text and text else f"{safe}-{digest(text)[:8]}"
 
 

@@ -34,6 +34,11 @@ def test_a_table_added_again_replaces_itself_and_no_other(lake, tmp_path):
     ]
 
 
+def test_rows_of_units_and_totals_are_no_patients(lake, tmp_path):
+    add_labels(lake, tmp_path, "patient,size\n,cm\n" + "".join(f"p{n},{n}.5\n" for n in range(6)) + "Total,18\n")
+    assert answer(lake, "SELECT count(*), sum(size) FROM labels") == [(6, 18)]
+
+
 def test_the_primary_tumour_is_preferred(lake, tmp_path, caplog):
     register(lake, [f"TCGA-AA-000{number}-01Z-00-DX1" for number in (1, 2, 3)])
     rows = {"0001-06": 9, "0001-01A": 1, "0001-11": 8, "0002-06": 2, "0003-10": 7}
@@ -103,7 +108,7 @@ def test_real_tables_as_they_are(lake, real_data, file, key, counted, expected, 
 
 def test_any_sheet_of_a_workbook(lake, real_data):
     book = real_data / "labels" / "TCGA-CDR-SupplementalTableS1.xlsx"
-    with pytest.raises(InputError, match="Choose from: .*ExtraEndpoints"):
+    with pytest.raises(InputError, match=r"Choose from: .*ExtraEndpoints"):
         lake.add_labels("c", book, sheet="absent")
     lake.add_labels("c", book, sheet="extraendpoints")
     assert answer(lake, 'SELECT count(*), max("PFI.1") FROM labels') == [(11160, 1)]

@@ -129,11 +129,25 @@ def test_one_query_joins_vectors_labels_clusters_and_predictions(known):
     assert joined.fetchall() == [(0, 1, 4, 5)]
 
 
+@pytest.mark.parametrize(
+    ("rows", "count"),
+    [
+        ("predictions WHERE probabilities IS NULL AND event IS DISTINCT FROM true", 5),
+        ("predictions WHERE prediction < 'nan' AND target IN (3, 7.5)", 1),
+        ("predictions WHERE configuration NOT IN ('b', 'it''s') AND patient LIKE 'p%'", 4),
+        ("runs WHERE time > TIMESTAMPTZ '2020-01-01 12:00:00+00'", 1),
+        ("metrics WHERE low <> 0 OR seed = 0", 0),
+    ],
+)
+def test_filters_on_results(known, rows, count):
+    assert known.sql(f"SELECT count(*) FROM {rows}").fetchall() == [(count,)]
+
+
 def test_a_users_own_file(known, tmp_path):
     (file := tmp_path / "mine.sql").write_text("SELECT count(*) AS n FROM embeddings WHERE patient = $who")
     assert known.query(str(file), extractor="e", who="p1").to_arrow_table() == pa.table({"n": [4]})
     file.write_text("SELEC")
-    with pytest.raises(InputError, match="mine.sql failed"):
+    with pytest.raises(InputError, match=r"mine\.sql failed"):
         known.query(str(file))
 
 

@@ -1,4 +1,3 @@
-import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -97,7 +96,7 @@ def test_so_do_filters_together_whether_slides_are_read_by_address_or_scanned(fu
         "SELECT count(*) FROM embeddings_e WHERE embedding[1] > 0",
         "SELECT count(*) FROM embeddings_e WHERE embedding = (SELECT max(embedding) FROM embeddings_e)",
         "SELECT slide FROM means_e WHERE embedding IS NOT NULL AND patches = 5 AND slide < 'p2' ORDER BY ALL",
-        "SELECT count(*) FROM embeddings_e a, embeddings_e b WHERE array_cosine_similarity(a.embedding, b.embedding) > 0",
+        "SELECT count(*) FROM embeddings_e a, means_e b WHERE array_cosine_similarity(a.embedding, b.embedding) > 0",
     ],
 )
 def test_and_so_do_other_shapes_of_query(full, reference, query):
@@ -121,8 +120,7 @@ def test_a_query_reads_only_the_vectors_that_it_names(lake):
 
 
 def test_results_stream(full):
-    endless = full.sql("SELECT range FROM range(1e15::BIGINT) WHERE range >= $low", low=3)
-    gc.collect()  # the relation keeps its connection alive
+    endless = full.sql("SELECT range + $low AS range FROM range(1e15::BIGINT)", low=3)
     assert endless.to_arrow_reader(2).read_next_batch()["range"].to_pylist() == [3, 4]
 
 

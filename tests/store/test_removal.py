@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,9 @@ def test_a_purge_leaves_no_trace_in_any_file(lake, tmp_path, monkeypatch, gather
     search.build_index(table)
     (index,) = Path(table.uri, "_indices").iterdir()
     table.stage([rows_of(f"{GONE}_a", slides[f"{GONE}_a"])])  # what a killed job leaves
+    for left in traces(lake, GONE.encode()):
+        if left.endswith(".txn"):  # and what one leaves that is killed as it commits
+            shutil.copy(left, Path(left).with_name("0-killed.txn"))
     live = table.stage([rows_of("p1_a", slides["p1_a"])])
     (cut := Path(table.uri, "data", "cut.lance")).write_bytes(GONE.encode())
     os.utime(cut, (0, 0))
@@ -82,11 +86,13 @@ def test_a_purge_deletes_the_runs_that_used_the_patient_and_says_so(lake, tmp_pa
     for patient in patients:
         write_h5(tmp_path / "in" / f"{patient}.h5", features=vectors_of(patient))
     lake.import_features("c", tmp_path / "in", extractor="e")
+    lake.import_features("other", *tmp_path.glob("in/p*"), extractor="e")
     labels = "patient,y\n" + "".join(f"{name},{number}\n" for number, name in enumerate(patients))
     add_labels(lake, tmp_path, labels)
-    add_labels(lake, tmp_path, labels, cohort="pan-cancer")
-    for name, where in [("with", "true"), ("without", "y > 0")]:
-        query = f"SELECT cohort, patient, y AS target FROM labels WHERE cohort = 'c' AND {where}"
+    add_labels(lake, tmp_path, labels, cohort="other")  # as a pan-cancer table is
+    wheres = {"with": "cohort = 'c'", "naming": f"cohort = 'c' AND patient <> '{GONE}'"}
+    for name, where in (wheres | {"without": "cohort = 'other' AND y > 0"}).items():
+        query = f"SELECT cohort, patient, y AS target FROM labels WHERE {where}"
         study = {"name": name, "patients": query, "task": {"kind": "regression"}, "folds": 2}
         study["grid"] = {"extractor": "e", "model": "linear"}
         run_study(Store(lake.uri), load_study(study), Resources(ray=False), skip_failed=False)
@@ -97,9 +103,9 @@ def test_a_purge_deletes_the_runs_that_used_the_patient_and_says_so(lake, tmp_pa
     lake.remove("c", slides=[GONE])
     assert "reports: with (" in " ".join(lake.removal("c", slides=[GONE], purge=True).effects)
     effects = " ".join(lake.removal("c", patients=[GONE], purge=True).effects)
-    for said in ("reports: with (", "snapshots: without (", "also in pan-cancer"):
+    for said in ("reports: with (", "snapshots: without (", "), naming (", "also in other"):
         assert said in effects
-    for cohort in ("c", "pan-cancer"):
+    for cohort in ("c", "other"):
         lake.remove(cohort, patients=[GONE], purge=True)
     assert traces(lake, GONE.encode(), vectors_of(GONE)[0].tobytes()) == []
     assert lake.sql("FROM predictions ORDER BY ALL").fetchall() == kept

@@ -77,6 +77,10 @@ def test_an_older_encoding_is_read_and_said_to_be_a_guess(tmp_path, caplog):
     assert "is not UTF-8" in caplog.text
 
 
+def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path):
+    assert columns(read(tmp_path, f"id,v\na,{'é' * 150}\n"))["v"] == ["é" * 150]
+
+
 def test_every_column_gets_a_name_of_its_own(tmp_path):
     assert list(read(tmp_path, ",id,Age,age\n0,a,1,2\n").columns) == ["column_1", "id", "Age", "age_2"]
 

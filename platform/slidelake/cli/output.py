@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import json
 import math
@@ -47,6 +48,8 @@ def write(result: Any, format: Format | None = None, out: Path | None = None) ->
     with sql_errors(), ExitStack() as files:
         reader = result.to_reader(_BATCH_ROWS) if isinstance(result, pa.Table) else result.to_arrow_reader(_BATCH_ROWS)
         file = sys.stdout
+        if isinstance(file, io.TextIOWrapper):  # a batch job's locale may be ASCII
+            file.reconfigure(encoding="utf-8")
         if out:
             file = files.enter_context(files.enter_context(replacing(out)).open("w", newline="", encoding="utf-8"))
         _write(reader.schema, _batches(reader), format, file)

@@ -58,24 +58,25 @@ def read_features(path: Path) -> Features:
         raise SlideError(f"it is not a readable feature file ({cause}). Copy or extract it again") from None
 
 
-def _attribute(node: Any, name: str, kind: type = str) -> Any:
-    value = node.attrs.get(name, "None")
+def _attribute(attributes: h5py.AttributeManager, name: str, kind: type = str) -> Any:
+    value = attributes.get(name, "None")
     value = value.decode() if isinstance(value, bytes) else value
     return None if str(value) == "None" else kind(value)
 
 
 def _read_stamp(file: h5py.File) -> Features:
     vectors, corners = file["feats"][()], file["coords"][()] if "coords" in file else None
-    if _attribute(file, "feat_type") not in (None, "tile"):
+    attributes = file.attrs
+    if _attribute(attributes, "feat_type") not in (None, "tile"):
         raise SlideError("it holds one vector for a whole slide or patient. Import the tile features")
-    encoder = _attribute(file, "extractor")
-    if _attribute(file, "unit") == "um" or "tile_size_um" in file.attrs:
-        size = _attribute(file, "tile_size_um", float) or _attribute(file, "tile_size", float)
+    encoder = _attribute(attributes, "extractor")
+    if _attribute(attributes, "unit") == "um" or "tile_size_um" in attributes:
+        size = _attribute(attributes, "tile_size_um", float) or _attribute(attributes, "tile_size", float)
         return Features(
             vectors,
             microns=corners,
             encoder=encoder,
-            patch_px=_attribute(file, "tile_size_px", int),
+            patch_px=_attribute(attributes, "tile_size_px", int),
             patch_um=size,
         )
     original = ~file["augmented"][()].astype(bool) if "augmented" in file else np.ones(len(vectors), bool)
@@ -96,16 +97,16 @@ def _read_trident(file: h5py.File) -> Features:
         raise SlideError("it has neither `features` nor `feats`. Import the folder of features, not of patches")
     features = file["features"]
     if "coords" not in file:
-        return Features(features[()], encoder=_attribute(features, "encoder"))
+        return Features(features[()], encoder=_attribute(features.attrs, "encoder"))
     corners = file["coords"]
-    size = _attribute(corners, "level0_width", int), _attribute(corners, "level0_height", int)
+    size = _attribute(corners.attrs, "level0_width", int), _attribute(corners.attrs, "level0_height", int)
     return Features(
         features[()],
         pixels=corners[()],
-        extent=_attribute(corners, "patch_size_level0", int),
-        encoder=_attribute(features, "encoder"),
-        patch_px=_attribute(corners, "patch_size", int),
-        magnification=_attribute(corners, "target_magnification", float),
+        extent=_attribute(corners.attrs, "patch_size_level0", int),
+        encoder=_attribute(features.attrs, "encoder"),
+        patch_px=_attribute(corners.attrs, "patch_size", int),
+        magnification=_attribute(corners.attrs, "target_magnification", float),
         size=None if None in size else size,
     )
 

@@ -210,7 +210,8 @@ def _checked(features: Features) -> Features:
         with np.errstate(over="ignore"):
             wide = pa.array(vectors.ravel().astype(np.float32, copy=False))
         halves = pc.cast(wide, pa.float16()).to_numpy().reshape(vectors.shape)
-    largest = (halves.view(np.uint16) & 0x7FFF).max().view(np.float16)
+    # As integers, the greatest signed one is the most positive float, and the greatest unsigned the most negative.
+    largest = np.uint16(max(int(halves.view(kind).max()) & 0x7FFF for kind in (np.int16, np.uint16))).view(np.float16)
     if not np.isfinite(largest):
         raise SlideError("it holds NaN, or values beyond ±65,504, which float16 cannot. Extract or rescale it")
     if largest < _SMALLEST_NORMAL and halves is not vectors and vectors.any():

@@ -18,6 +18,7 @@ from slidelake.store.store import Store
 from slidelake.tables.reader import UserTable, read_table
 
 _ID_NAME = re.compile(r"patient|case|subject|participant|submitter|barcode|sample|slide|(^|[\W_])p?id$", re.IGNORECASE)
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 _PREFERENCE = ("primary", None, "recurrent", "metastatic", "other", "normal")
 
 
@@ -41,9 +42,10 @@ def add_labels(
     identifiers, kept = _choose_rows(table.texts[key], patients, path)
     if not kept:
         raise InputError(f"{path} has no patient in its {key} column. Name the right one with --id.")
-    columns = {"patient": pa.array(identifiers, pa.string())} | table.others({key}, reserved={"cohort", "patient"})
+    columns = {"patient": pa.array(identifiers, pa.string()).take(kept)}
+    columns |= table.take(kept).others({key}, reserved={"cohort", "patient"})
     source = name or path.name + (f" [{sheet.casefold()}]" if sheet else "")
-    put_sheet(store, Sheet(cohort, "labels", source, pa.table(columns).take(kept)))
+    put_sheet(store, Sheet(cohort, "labels", source, pa.table(columns)))
 
     _warn_of_mixed_types(store, columns)
 
@@ -124,6 +126,8 @@ def _choose_rows(texts: list[str | None], patients: Patients, path: Path) -> tup
     for at, (patient, kind) in enumerate(zip(identifiers, kinds, strict=True)):
         if patient is None:
             dropped["with no identifier"] += 1
+        elif patient.casefold() in _SUMMARIES and patients.find(patient) not in patients.names:
+            dropped["of totals"] += 1
         elif kind == "normal":
             dropped["of normal tissue"] += 1
         elif kind not in (best[patient], None):

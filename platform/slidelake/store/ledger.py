@@ -1,6 +1,7 @@
 """Which slides a version of a vector table holds, and where. It is derived from the table, and never stored apart."""
 
 import json
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ _Content = tuple[int, int]
 
 _FIRST_ROW = ["cohort", "patient", "slide", "extractor", "revision", "unreadable", "background", "patches"]
 _ONLY_SLIDE, _CHECKSUMS = "slidelake_slide", "slidelake_crc32"
+_NOTE = re.compile(rb"\[%s, %s, %s(?=, )" % ((rb'"(?:[ !#-\[\]-~]|\\["\\bfnrt]|\\u[0-9a-f]{4})*"',) * 3))
 
 
 class Entry(NamedTuple):
@@ -63,6 +65,11 @@ def fragment_notes(slides: Sequence[pa.Table]) -> dict[str, str]:
     if len(slides) == 1:  # `embed` writes a file per slide, and a query must not have to open them all
         notes[_ONLY_SLIDE] = json.dumps([slides[0][name][0].as_py() for name in _FIRST_ROW])
     return notes
+
+
+def noted_slides(content: bytes) -> list[tuple[str, str, str]]:
+    """The cohort, patient and slide of each such note in a file of Lance's own."""
+    return [tuple(json.loads(found + b"]")) for found in _NOTE.findall(content)]
 
 
 def is_intact(dataset: lance.LanceDataset, entry: Entry, rows: pa.Table) -> bool:

@@ -1,6 +1,8 @@
 """Removing things from a lake, and purging their bytes from its history."""
 
 import datetime
+import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -12,6 +14,7 @@ from lance.file import LanceFileReader
 from slidelake import remote
 from slidelake.errors import InputError
 from slidelake.store import runs, upkeep
+from slidelake.store.ledger import noted_slides
 from slidelake.store.sheets import Patients, Sheet, decode, encode, patients_by_cohort
 from slidelake.store.store import Store
 from slidelake.store.table import Table
@@ -93,9 +96,20 @@ def runs_using(store: Store, selection: Selection) -> list[runs.Run]:
                 catalogue = store["slides"].read()
             owners = catalogue.filter(selection.mask(catalogue))["patient"].to_pylist()
             wider = replace(selection, patients={*selection.patients, *owners})
-        return any(wider.matches(cohort, patient, None) for cohort, patient in run.record["patients"])
+        named = any(wider.matches(cohort, patient, None) for cohort, patient in run.record["patients"])
+        return named or _mentions(run, wider)
 
     return list(filter(uses, runs.read_runs(store)))
+
+
+def _mentions(run: runs.Run, selection: Selection) -> bool:
+    """A run's query or notes may name a patient of the cohort who took no part. A bare number proves nothing."""
+    notes = [it["notes"] for it in run.record["populations"].values()]
+    text = json.dumps([run.record["study"], notes], ensure_ascii=False)
+    names = [name for name in {*selection.patients, *selection.slides} if not name.isdigit()]
+    return any(cohort == selection.cohort for cohort, _ in run.record["patients"]) and any(
+        re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text) for name in names
+    )
 
 
 def purge(store: Store, selection: Selection) -> None:
@@ -131,6 +145,12 @@ def _delete_uncommitted(table: Table, dataset: lance.LanceDataset, selection: Se
             holds = _holds(f"{table.uri}/data/{info.base_name}", table, selection)
             if holds or (holds is None and info.mtime < datetime.datetime.now(datetime.UTC) - _LONGEST_WRITE):
                 system.delete_file(info.path)
+    drafts = [it for it in remote.list_files(f"{table.uri}/_versions") if it.extension != "manifest"]
+    for info in [*remote.list_files(f"{table.uri}/_transactions"), *drafts]:  # of commits that never landed
+        with system.open_input_stream(info.path) as file:
+            named = noted_slides(file.read())
+        if any(selection.matches(*slide) for slide in named):
+            system.delete_file(info.path)
 
 
 def _holds(uri: str, table: Table, selection: Selection) -> bool | None:

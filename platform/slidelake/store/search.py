@@ -14,7 +14,7 @@ from slidelake.store.vectors import VectorTable, as_matrix, revisions
 MAX_HITS = 10_000
 INDEX = "embedding_idx"
 _FEWEST_INDEXED = 20_000  # below this, a scan is as quick
-_PROBES = 8
+_PROBES = 6
 _CANDIDATES = 400  # the index ranks by one bit a value, so this many are compared exactly
 
 
@@ -33,7 +33,7 @@ def build_index(table: VectorTable) -> None:
         replace=True,
         num_bits=1,
         # Few and large: scanning bits is quick, and every partition makes assigning float16 rows slower.
-        num_partitions=math.ceil(math.sqrt(rows) / 50),
+        num_partitions=math.ceil(math.sqrt(rows) / 128),
         max_iters=15,
     )
 

@@ -1,9 +1,11 @@
 """A table file as a header and rows of text, however it was saved."""
 
 import csv
+import functools
 import io
 import statistics
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import charset_normalizer
@@ -48,7 +50,12 @@ def _from_excel(path: Path, sheet: str | None) -> list[Row]:
         names = {name.casefold(): name for name in book.sheet_names}
         if sheet and sheet.casefold() not in names:
             raise InputError(f"{path} has no sheet {sheet!r}. Choose from: {', '.join(book.sheet_names)}.")
-        cells = book.load_sheet(names[sheet.casefold()] if sheet else 0, header_row=None, dtypes="string")
+        chosen = [names[sheet.casefold()]] if sheet else book.sheet_names
+        load = functools.cache(lambda name: book.load_sheet(name, header_row=None, dtypes="string"))
+        name = next((it for it in chosen if min(load(it).width, load(it).height) > 1), chosen[0])  # not a cover sheet
+        cells = load(name)
+        if not sheet and len(names) > 1:
+            log.info("%s: reading the sheet %s, of %d. Choose another with --sheet.", path.name, name, len(names))
         columns = cells.to_arrow().columns if cells.width else []
     except fastexcel.FastExcelError as error:
         cause = str(error).splitlines()[0]
@@ -56,13 +63,20 @@ def _from_excel(path: Path, sheet: str | None) -> list[Row]:
     return [[cell or "" for cell in row] for row in zip(*(column.to_pylist() for column in columns), strict=True)]
 
 
-def _from_text(path: Path) -> list[Row]:
-    decoded = charset_normalizer.from_bytes(path.read_bytes()).best()
-    if decoded is None:
+def _decode(path: Path) -> str:
+    content = path.read_bytes()
+    if 0 not in content[:4]:  # as UTF-16 would have
+        with suppress(UnicodeDecodeError):  # a guess may prefer another encoding even for valid UTF-8
+            return content.decode("utf-8-sig")
+    if (guess := charset_normalizer.from_bytes(content).best()) is None:
         raise InputError(f"{path} is not text. Save it as CSV, TSV, xlsx or Parquet.")
-    if not decoded.encoding.startswith(("utf", "ascii")):
-        log.warning("%s is not UTF-8, and is read as %s. Check its accented letters.", path.name, decoded.encoding)
-    text = str(decoded)
+    if not guess.encoding.startswith("utf"):
+        log.warning("%s is not UTF-8, and is read as %s. Check its accented letters.", path.name, guess.encoding)
+    return str(guess)
+
+
+def _from_text(path: Path) -> list[Row]:
+    text = _decode(path)
     separator = max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:

@@ -22,6 +22,8 @@ class UserTable:
     """Each column as it was written, for those that turn out to be identifiers."""
     doubts: dict[str, str]
     """Why a column that looks like numbers or dates was left as text."""
+    marks: set[str]
+    """The decimal marks that the file is known to use."""
 
     def find(self, *names: str) -> str | None:
         """The column with the first of these names that the table has, whatever its case and spacing."""
@@ -33,6 +35,13 @@ class UserTable:
         if (column := self.find(*names)) is None:
             raise InputError(f"{self.path} has no column {names[0]!r}, only {some(self.columns, 12)}. {remedy}")
         return column
+
+    def take(self, rows: Sequence[int]) -> "UserTable":
+        """Some rows. A column that others, such as a row of units, had kept as text is read again."""
+        texts = {name: [column[at] for at in rows] for name, column in self.texts.items()}
+        columns, doubts = _parse({name: texts[name] for name in self.doubts}, self.marks)
+        kept = {name: column.take(rows) for name, column in self.columns.items()}
+        return UserTable(self.path, kept | columns, texts, doubts, self.marks)
 
     def others(self, used: Collection[str | None], reserved: Collection[str]) -> dict[str, pa.Array]:
         """The columns besides `used`, renamed where their name is `reserved`."""
@@ -57,7 +66,7 @@ def _from_parquet(path: Path) -> UserTable:
         cells = [None if cell != cell else cell for cell in column.to_pylist()]  # pandas writes NaN for missing
         texts[name] = values.present(["" if cell is None else _as_text(cell) for cell in cells])
         columns[name] = pa.array(texts[name] if any(isinstance(cell, str) for cell in cells) else cells)
-    return UserTable(path, columns, texts, {})
+    return UserTable(path, columns, texts, {}, set())
 
 
 def _as_text(cell: object) -> str:
@@ -71,13 +80,18 @@ def _from_cells(path: Path, sheet: str | None) -> UserTable:
     names = _unique([" ".join(header[at].split()) or f"column_{at + 1}" for at in used], (), path)
     texts = {name: cells[at] for name, at in zip(names, used, strict=True)}
     marks = set().union(*map(values.decimal_marks, texts.values()))
+    columns, doubts = _parse(texts, marks)
+    return UserTable(path, columns, texts, doubts, marks)
+
+
+def _parse(texts: dict[str, list[str | None]], marks: set[str]) -> tuple[dict[str, pa.Array], dict[str, str]]:
     columns, doubts = {}, {}
     for name, column in texts.items():
         try:
             columns[name] = values.parse(column, marks)
         except values.AmbiguousError as doubt:
             columns[name], doubts[name] = pa.array(column, pa.string()), str(doubt)
-    return UserTable(path, columns, texts, doubts)
+    return columns, doubts
 
 
 def _unique(names: Sequence[str], reserved: Collection[str], path: Path) -> list[str]:
