@@ -78,9 +78,9 @@ def main():
             plain_loop(network, encoder, path, [(0, 0)] * 16, 512, DEVICE)
             for kind, path in paths.items():
                 (outcome,), ours = timed(list, engine.embed([Job(str(path), 0.25, ("it",))]))
-                _, plain = timed(plain_loop, network, encoder, path, outcome.corners, outcome.extent, DEVICE)
                 count = len(outcome.corners)
-                inferred, ceiling = timed(model_only, engine.runners["it"], count // 4)
+                inferred, ceiling = timed(model_only, engine.runners["it"], count // 2)
+                _, plain = timed(plain_loop, network, encoder, path, outcome.corners, outcome.extent, DEVICE)
                 rates = f"{count / plain:,.1f} | {count / ours:,.1f} | {plain / ours:.2f}× | {inferred / ceiling:,.1f}"
                 print(f"| {encoder.name} | {kind} | {rates} |", flush=True)
 

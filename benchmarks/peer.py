@@ -33,19 +33,19 @@ def slide2vec(workers):
     from slide2vec.encoders.base import TimmTileEncoder
     from slide2vec.encoders.registry import register_encoder
 
-    facts = {"encode_dim": 512, "input_size": 256, "supports_variable_input_size": False, "patch_size": 32}
+    mpp = 128 / 224  # it encodes tiles at the size that it reads them, so ask for the same 128 µm at 224 px
+    facts = {"encode_dim": 512, "input_size": 224, "supports_variable_input_size": False, "patch_size": 32}
 
-    @register_encoder("resnet18", supported_spacing_um=0.5, precision="fp32" if DEVICE == "cpu" else "fp16", **facts)
+    @register_encoder("resnet18", supported_spacing_um=mpp, precision="fp32" if DEVICE == "cpu" else "fp16", **facts)
     class ResNet18(TimmTileEncoder):
+        patch_size = (32, 32)  # it expects a transformer
+
         def __init__(self, *, output_variant=None):
             super().__init__("resnet18", output_variant=output_variant, pretrained=False)
 
-        def get_normalization_transform(self):
-            return v2.Compose([v2.Resize(224), super().get_normalization_transform()])
-
     model = Model.from_preset("resnet18", device=DEVICE)
     tiling = TilingConfig(
-        requested_spacing_um=0.5, requested_tile_size_px=256, tolerance=0.05, overlap=0.0, backend="openslide"
+        requested_spacing_um=mpp, requested_tile_size_px=224, tolerance=0.05, overlap=0.0, backend="openslide"
     )
 
     def embed(path):
