@@ -14,9 +14,13 @@ import yaml
 from numpy.random import default_rng
 
 import slidelake
+from slidelake.cluster.session import Resources
 from slidelake.demo.synthetic import draw_slide, write_slide
 from slidelake.extraction.request import resolve
+from slidelake.reports.results import Results
+from slidelake.reports.study import study_page
 from slidelake.store.store import Store
+from slidelake.studies.run import run_study
 from slidelake.studies.study import load_study
 
 JOBS = sorted((Path(__file__).parents[2] / "jobs").glob("*.yaml"))
@@ -99,13 +103,15 @@ def scaled_down(job, folder):
 @pytest.mark.ray
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.stem)
 def test_a_job_runs_from_slides_to_its_report(job, small_lake):
-    """The first goes through Ray, and the others save its seconds."""
     study = scaled_down(job, small_lake)
     in_effect = {key for it in configurations(load_study(study)).values() for key in it.flat()}
     study["grid"] |= {key: value for key, value in SMALL.items() if key in in_effect}
-    results = slidelake.open(small_lake / "lake", ray=job == JOBS[0]).run(study)
+    store = Store(str(small_lake / "lake"))
+    resources = Resources(ray=job == JOBS[0])  # the first embeds and trains through Ray; the others save its seconds
+    results = Results(store, run_study(store, load_study(study), resources, skip_failed=False))
 
-    page = Path(results.report).read_text()
+    page = study_page(results)
+    (small_lake / f"{job.stem}.html").write_text(page)  # to look at
     assert [text for text in SECTIONS[job.stem] if text not in page] == []
     assert ("<h2>Upsampling" in page) == (job.stem == "hrd-upsampling")
     figures = re.findall(r'src="([^"]*)"', page)
@@ -114,4 +120,4 @@ def test_a_job_runs_from_slides_to_its_report(job, small_lake):
         assert ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"))).tag.endswith(
             "svg"
         )
-    assert set(results.leaderboard["configuration"].to_pylist()) >= set(configurations(load_study(study)))
+    assert set(results.leaderboard()["configuration"].to_pylist()) >= set(configurations(load_study(study)))

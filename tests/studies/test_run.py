@@ -273,7 +273,7 @@ def test_a_stack_that_exhausts_the_gpu_is_halved(lake, monkeypatch):
 
 def test_patients_whom_the_query_misses_are_mentioned(lake):
     notes = described(run(lake, patients=f"{HOME} AND patient <> 'home-07'"))["notes"]
-    assert notes == ["Patients with slides whom the query does not give: 1 (home-07)"]
+    assert notes == ["Patients with slides whom the query does not give: 1"]
 
 
 def test_names_stay_text_in_the_report(lake):

@@ -113,15 +113,15 @@ def bags(results: Results) -> Iterator[Block]:
     samplings, correlations = results.varied("sampling"), []
     steps = sizes or [it["bag_size"] for _, it in results.matching() if "sampling" in it][:1]
     for setting in results.settings:
-        curves = [("sampling", samplings, {})] if samplings else []
+        curves: list[tuple[str, list[Any], dict[str, str]]] = [("sampling", samplings, {})] if samplings else []
         for model in dict.fromkeys(it["model"] for _, it in results.matching()) if sizes else ():
             curves.append(
                 ("extractor", list(dict.fromkeys(it["extractor"] for _, it in results.matching())), {"model": model})
             )
             sized = [(name, it["bag_size"]) for name, it in results.matching(model=model) if it["bag_size"] != "all"]
             for metric in [it for it in (results.main, "rmse") if it in results.metrics and len(sized) > 2]:
-                values = np.array([results.value(setting, name, metric, "median") for name, _ in sized])
-                r = weighted.pearson(np.ones((1, len(sized))), np.array([size for _, size in sized], float), values)
+                medians = np.array([results.value(setting, name, metric, "median") for name, _ in sized])
+                r = weighted.pearson(np.ones((1, len(sized))), np.array([size for _, size in sized], float), medians)
                 correlations.append([str(setting), model, metric, number(float(r[0]))])
         for key, values, fixed in curves:
             series = {

@@ -2,7 +2,7 @@
 
 import io
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from slidelake.evaluation import censored
 from slidelake.reports.page import inline
@@ -17,8 +18,8 @@ from slidelake.reports.page import inline
 Painter = Callable[[Axes], None]
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]  # Okabe and Ito's
-_STYLE = {
-    "axes.prop_cycle": matplotlib.cycler(color=_COLOURS),
+_STYLE: Any = {
+    "axes.prop_cycle": cycler(color=_COLOURS),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10,
@@ -83,7 +84,7 @@ def kaplan_meier(rows: pa.Table) -> Painter:
     return paint
 
 
-def bars(groups: Sequence[str], series: dict[str, Sequence[float]], **labels: str) -> Painter:
+def bars(groups: Sequence[str], series: Mapping[str, Sequence[float]], **labels: str) -> Painter:
     def paint(axes: Axes) -> None:
         width = 0.8 / len(series)
         for number, (label, values) in enumerate(series.items()):
@@ -94,7 +95,7 @@ def bars(groups: Sequence[str], series: dict[str, Sequence[float]], **labels: st
     return paint
 
 
-def lines(steps: Sequence[Any], series: dict[str, Sequence[float]], **labels: str) -> Painter:
+def lines(steps: Sequence[Any], series: Mapping[str, Sequence[float]], **labels: str) -> Painter:
     def paint(axes: Axes) -> None:
         for label, values in series.items():
             axes.plot(range(len(steps)), values, "o-", markersize=4, label=label)

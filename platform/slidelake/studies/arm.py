@@ -93,9 +93,9 @@ def _leave_out_unchosen(population: Population, slides: list[dict[str, Any]]) ->
 
 def _unasked_note(session: Session, population: Population) -> list[str]:
     cohorts, named = {cohort for cohort, _ in population.patients}, set(population.everyone)
-    known = session.sql("SELECT DISTINCT cohort, patient FROM slides ORDER BY ALL").fetchall()
-    unasked = [patient for cohort, patient in known if cohort in cohorts and (cohort, patient) not in named]
-    return [f"Patients with slides whom the query does not give: {len(unasked):,} ({some(unasked, 2)})"] * bool(unasked)
+    known = session.sql("SELECT DISTINCT cohort, patient FROM slides").fetchall()
+    count = sum(cohort in cohorts and (cohort, patient) not in named for cohort, patient in known)
+    return [f"Patients with slides whom the query does not give: {count:,}"] if count else []
 
 
 def _slide_notes(slides: list[dict[str, Any]], sources: dict[str, Source], patients: set[PatientKey]) -> list[str]:

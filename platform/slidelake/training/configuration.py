@@ -96,7 +96,15 @@ class Configuration(Settings):
 
 
 def known_settings() -> set[str]:
-    groups = [_Choices, Bagging, Optimiser, Upsampling, Merging, Pretraining, *(it.Options for it in MODELS.values())]
+    groups: list[Any] = [
+        _Choices,
+        Bagging,
+        Optimiser,
+        Upsampling,
+        Merging,
+        Pretraining,
+        *(it.Options for it in MODELS.values()),
+    ]
     return {name for group in groups for name in group.model_fields}
 
 

@@ -45,7 +45,8 @@ def train(
     calibrations = [task.calibrate(targets[split.known]) for split in splits]
     encoded = [task.encode(targets, calibration) for calibration in calibrations]
     networks = [_start(split, configuration, task, pool, own) for split, own in zip(splits, encoded, strict=True)]
-    stack, curves = Stack(networks, pool.device), {}
+    stack = Stack(networks, pool.device)
+    curves: dict[str, np.ndarray] = {}
 
     if configuration.pretraining:
         phase = pretraining_phase(stack, pool, *_padded([it.train for it in splits], pool), configuration.pretraining)

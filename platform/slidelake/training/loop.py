@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -107,8 +108,8 @@ def _plan_epoch(courses: Sequence[Course], lengths: np.ndarray, epoch: int, batc
         real[row, : len(by_size)] = 1
     roots = torch.tensor([course.key for course in courses], dtype=torch.int32)
     keys = spawn(spawn(roots, 5, epoch + 1)[:, epoch], 6, slots).numpy()
-    patients, real, keys = (it.reshape(len(courses), -1, batch_size).swapaxes(0, 1) for it in (patients, real, keys))
-    return [patients, real / np.maximum(real.sum(axis=-1, keepdims=True), 1), keys]
+    plan = [it.reshape(len(courses), -1, batch_size).swapaxes(0, 1) for it in (patients, real, keys)]
+    return [plan[0], plan[1] / np.maximum(plan[1].sum(axis=-1, keepdims=True), 1), plan[2]]
 
 
 def _own_pieces(plan: np.ndarray, pieces: int, peers: Peers) -> np.ndarray:
@@ -136,12 +137,14 @@ class _AdamW:
 
     def __init__(self, stack: Stack, settings: Optimiser, steps: Sequence[int]) -> None:
         self._settings, self.gradients = settings, torch.zeros_like(stack.weights)
-        state = [stack.weights, self.gradients, torch.zeros_like(stack.weights), torch.zeros_like(stack.weights)]
-        self._groups = {
-            count: [[part[fit] for fit, own in enumerate(steps) if own == count] for part in state]
-            + [[], [torch.zeros((), device=stack.weights.device) for own in steps if own == count]]
-            for count in set(steps)
-        }
+        state = {"params": stack.weights, "grads": self.gradients}
+        state |= {moment: torch.zeros_like(stack.weights) for moment in ("exp_avgs", "exp_avg_sqs")}
+        self._groups: dict[int, dict[str, Any]] = {}
+        for count in set(steps):
+            fits = [fit for fit, own in enumerate(steps) if own == count]
+            group = {name: [rows[fit] for fit in fits] for name, rows in state.items()}
+            taken = [torch.zeros((), device=stack.weights.device) for _ in fits]
+            self._groups[count] = group | {"state_steps": taken, "max_exp_avg_sqs": []}
 
     def step(self, epoch: int, step: int) -> None:
         settings = self._settings
@@ -151,8 +154,8 @@ class _AdamW:
         for count, state in self._groups.items():
             if step < count:
                 share, beta1 = schedule(settings, epoch + step / count, 1 / count)
-                rates = {"lr": share * settings.learning_rate, "beta1": beta1, "beta2": beta2, "eps": eps}
-                adamw(*state, **rates, weight_decay=settings.weight_decay, fused=True, amsgrad=False, maximize=False)  # type: ignore[arg-type]
+                rates: Any = {"lr": share * settings.learning_rate, "beta1": beta1, "beta2": beta2, "eps": eps}
+                adamw(**state, **rates, weight_decay=settings.weight_decay, fused=True, amsgrad=False, maximize=False)
 
 
 def schedule(settings: Optimiser, epochs: float, step: float) -> tuple[float, float]:
