@@ -1,6 +1,7 @@
 """Running a command on a cluster's head, through Ray's Jobs API."""
 
 import asyncio
+import logging
 import os
 import shlex
 import shutil
@@ -28,6 +29,8 @@ class Jobs:
             raise InputError("submit needs the cluster's dashboard: give --address http://HOST:8265 before `submit`.")
         self._address = address
         forget_token()
+        for name in ("dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env.packaging"):
+            logging.getLogger(f"ray.{name}").setLevel(logging.WARNING)
         # Ray would prefer these variables to the address given.
         with self._explained(), mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
             self._client = JobSubmissionClient(address)

@@ -65,5 +65,6 @@ class Server:
         if self.folder and not self.folder.exists():
             raise InputError(f"{self.folder.parent} has no runs to show yet. Start with `slidelake run STUDY.yaml`.")
         options = ["--host=127.0.0.1", f"--port={port}", "--workers=1", "--no-serve-artifacts"]
+        options.append("--uvicorn-opts=--no-access-log")
         environment = os.environ | _LOCAL_UI | {"MLFLOW_BACKEND_STORE_URI": self.uri}
         os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], environment)
