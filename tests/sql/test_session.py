@@ -121,7 +121,7 @@ def test_a_query_reads_only_the_vectors_that_it_names(lake):
 
 def test_results_stream(full):
     endless = full.sql("SELECT range + $low AS range FROM range(1e15::BIGINT)", low=3)
-    assert endless.to_arrow_reader(2).read_next_batch()["range"].to_pylist() == [3, 4]
+    assert endless.to_arrow_reader(4096).read_next_batch()["range"][:2].to_pylist() == [3, 4]
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ class _Importer:
         if self.listed and slide not in self.listed:
             raise SlideError("the manifest does not list it. Add its row")
         listing = self.listed.get(slide)
-        stated = self._naming.stated(slide, listing and listing.patient)
+        stated = self._naming.stated(slide, listing.patient if listing else None)
         if features.patient and slide not in self._known:
             stated.setdefault("patient", features.patient)
         row = self._known.get(slide, from_name(slide)) | stated | ((listing and listing.described) or {})

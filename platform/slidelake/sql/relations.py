@@ -1,6 +1,7 @@
 """The relations that SQL can name. Each is defined only when a query mentions it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -77,7 +78,7 @@ def _extractors(_: Connection, store: Store) -> pa.Table:
     )
     rows = []
     for it in store.extractors().values():
-        row = {"extractor": it.name, "dim": it.dim, "imported": it.imported, "relation": it.table}
+        row: dict[str, Any] = {"extractor": it.name, "dim": it.dim, "imported": it.imported, "relation": it.table}
         row |= it.record["method"]
         if not it.imported:
             row |= {
