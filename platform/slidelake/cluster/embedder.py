@@ -123,7 +123,7 @@ class Embedder:
         settle(self._resources, [table.uri for table in self._setup.tables.values()])
         embed = self.load()
         with ThreadPoolExecutor(1, "write") as writer:
-            written = writer.submit(int)
+            written = writer.submit(lambda: None)
             while True:
                 jobs = ahead(self._fetched(), depth=1) if self._setup.fetch_ahead else self._fetched()
                 for outcome in embed(jobs, advance=self._advance):

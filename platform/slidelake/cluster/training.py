@@ -47,7 +47,7 @@ def train_on_cluster(
     while missing := unfinished(store, wanted):
         shape = reshape(shape, functools.partial(shape_for, resources, missing, data_parallel))
         group = vacant(shape) if resources.ray and not resources.autoscale else shape
-        work = [*missing_clusterings(store, sources, missing), *stacks_of(sources, missing, group)]
+        work: list[Work] = [*missing_clusterings(store, sources, missing), *stacks_of(sources, missing, group)]
         try:
             _train(_Job(store, sources, work, group, resources, shared=data_parallel and group.count > 1))
         except _WorkerLostError as error:

@@ -141,7 +141,7 @@ def check_nodes(uris: Sequence[str]) -> None:
             if own_server and "AWS_ENDPOINT_URL" not in os.environ:  # it would ask Amazon for our bucket
                 return "it lacks AWS_ENDPOINT_URL. Give every node the same S3 settings, before Ray starts there"
             import_module("slidelake.cluster.session").restore_home()
-            return import_module("slidelake.cluster.workers").unseen(uris)  # type: ignore[no-any-return]
+            return import_module("slidelake.cluster.workers").unseen(uris)
         except ImportError as error:
             return f"slidelake is not installed there ({error}). Install it on every node"
 
