@@ -76,7 +76,7 @@ def configuration_of(settings, task):
     model, pace = settings.get("model", "attmil"), {}
     if model == "sure":
         pace = {"learning_rate": 3e-3}
-    elif model == "attmil" and not settings.get("merge"):  # it has no layer norm to hurry it
+    elif model not in ("tangle", "pathohr") and not settings.get("merge"):  # without layer norms, learning is slow
         pace = {"learning_rate": 3e-2, "epochs": 6}
     return configure({"extractor": "e"} | TINY | QUICK | pace | settings, task, "test")
 

@@ -18,8 +18,10 @@ from tests.models.cohorts import (
     DIM,
     SIMILARITIES,
     TASKS,
+    VMAP_FALLBACK,
     Cohort,
     batch,
+    fit,
     network_of,
     planted,
     random_patients,
@@ -165,6 +167,16 @@ def test_training_on_a_large_bag_keeps_few_intermediate_values(monkeypatch):
     whole = kept()
     monkeypatch.setitem(parts.PATCHES_AT_ONCE, "cpu", 20)
     assert kept() < whole / 10
+
+
+@VMAP_FALLBACK
+@pytest.mark.parametrize("folds", [[0], [0, 1]])
+def test_fits_train_alike_in_parts_alone_or_stacked(folds, monkeypatch):
+    cohort, settings = Cohort(planted().patients[:60], planted().rows[:60]), {"model": "pathohr", "epochs": 1}
+    whole = fit(cohort, settings | {"learning_rate": 1e-3}, TASKS["regression"])[0]
+    monkeypatch.setitem(parts.PATCHES_AT_ONCE, "cpu", 24)
+    in_parts = fit(cohort, settings | {"learning_rate": 1e-3}, TASKS["regression"], folds)[0]
+    np.testing.assert_allclose(in_parts.outputs, whole.outputs, atol=2e-4)
 
 
 @pytest.mark.parametrize("similarity", SIMILARITIES)

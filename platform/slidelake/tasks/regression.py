@@ -139,7 +139,7 @@ class Regression(Task):
 
     def metrics(self, weights: Array, targets: Array, columns: Columns) -> dict[str, Array]:
         target, prediction = targets[:, 0], columns["prediction"]
-        found = {}
+        found: dict[str, Array] = {}
         for threshold in self.thresholds:
             found |= _metrics_at(threshold, weights, target, columns)
         squares = (prediction - target) ** 2

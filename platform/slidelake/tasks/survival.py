@@ -65,7 +65,7 @@ class Survival(Task):
             task: Task = Classification.model_validate({"classes": ["no_event", "event"], "loss": self.loss})
             return Labelled(task, 1.0 * happened[:, None], [str(it) or None for it in why])
         event_times = time[(why == "") & (event == 1)]
-        quartiles = np.quantile(event_times, [0.25, 0.5, 0.75]) if len(event_times) else []
+        quartiles = np.quantile(event_times, [0.25, 0.5, 0.75]) if len(event_times) else np.empty(0)
         task = self.model_copy(
             update={"times": tuple(sorted(set(self.times) or {float(f"{it:.3g}") for it in quartiles}))}
         )
