@@ -92,7 +92,7 @@ def read(paths):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"patients": 128, "patches": 10_000, "dim": 1024, "bags": 384, "fits": 1}.items():
+    for name, default in {"patients": 128, "patches": 10_000, "dim": 1024, "bags": 256, "fits": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import safetensors.torch
 import torch
 
@@ -26,6 +25,7 @@ from slidelake.threads import ahead
 from slidelake.training.configuration import Configuration
 from slidelake.training.fits import Trained, train
 from slidelake.training.loop import Peers
+from slidelake.training.memory import watch_memory
 from slidelake.training.splits import Split
 
 
@@ -97,20 +97,15 @@ class Trainer:
         """`advance` is told how many fits have just finished an epoch."""
         source, keys = self._sources[work.source], list(work.splits)
         pool = self._pool(work.source, work.configuration.bagging.k)
-        started, peaks = time.monotonic(), [_memory_used(self._device)]
-
-        def after_epoch() -> None:
-            peaks.append(_memory_used(self._device))
-            advance(len(keys))
-
+        started, peak_memory = time.monotonic(), watch_memory(self._device)
         try:
             arguments = list(work.splits.values()), work.configuration, source.task, pool, source.targets
-            trained = train(*arguments, peers=self._peers, advance=after_epoch)
+            trained = train(*arguments, peers=self._peers, advance=lambda: advance(len(keys)))
         except torch.OutOfMemoryError:
             trained = []  # handled below, once the exception has let go of the tensors
         if trained:
-            cost = {"seconds": (time.monotonic() - started) / len(keys), "memory_gb": max(peaks) / 1e9}
-            self._record(dict(zip(keys, trained, strict=True)), cost)
+            cost = {"seconds": time.monotonic() - started, "memory_gb": peak_memory() / 1e9}
+            self._record(dict(zip(keys, trained, strict=True)), {key: it / len(keys) for key, it in cost.items()})
         elif len(keys) == 1 or self._peers.count > 1:
             raise SlidelakeError(f"{work.configuration.model} does not fit on the GPU. Lower bag_size or batch_size.")
         else:
@@ -147,12 +142,3 @@ class Trainer:
                 for key, bag in zip(keys, source.bags, strict=True)
             ]
         return pool
-
-
-def _memory_used(device: torch.device) -> int:
-    """The GPU's peak since the last call, or else what this process holds."""
-    if device.type != "cuda":
-        return int(psutil.Process().memory_info().rss)
-    peak = torch.cuda.max_memory_allocated(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    return peak

@@ -110,7 +110,7 @@ def _results(results: Results) -> Iterator[Block]:
                     number(results.value(validation, name, results.main, "mean")),
                     *(estimate(results.find(setting, name, metric)[0]) for metric in others),
                     *(
-                        f"{results.value(training, name, it, 'mean'):.1f}" if name != "trivial" else ""
+                        number(results.value(training, name, it, "mean")) if name != "trivial" else ""
                         for it in ("seconds", "memory_gb")
                     ),
                 ]
