@@ -98,12 +98,12 @@ def composed(data, folder):
         scores = lake.predict("composed", cohort="test", configuration=f"resnet18 {model}", out=folder / model)
         show(model, judge_composed(scores, folder / model, truth))
 
-    (folder / "green").mkdir()
+    (folder / "recoloured").mkdir()
     (folder / "synthetic").mkdir()
     for number, path in enumerate(sorted((folder / "test").iterdir())[::4]):
-        write_slide(folder / "green" / path.name, np.asarray(Image.open(path))[..., [1, 0, 2]].copy(), TILE_MPP)
+        write_slide(folder / "recoloured" / path.name, np.asarray(Image.open(path))[..., ::-1].copy(), TILE_MPP)
         write_slide(folder / "synthetic" / path.name, draw_slide(np.random.default_rng(number), 0.5, 1024), TILE_MPP)
-    for path in (folder / "green", folder / "synthetic", data / "slides" / "CMU-1-Small-Region.svs"):
+    for path in (folder / "recoloured", folder / "synthetic", data / "slides" / "CMU-1-Small-Region.svs"):
         scores = lake.predict("composed", path)
         show(path.name, {"slides": scores.num_rows, "flagged": flagged(scores)})
 

@@ -2,19 +2,20 @@ import pytest
 
 import slidelake
 from benchmarks.predict import HRD, compose_slides, import_tcga, judge_composed, judge_tcga, train_on_composed
-from tests.prediction.cohort import train
+
+pytestmark = pytest.mark.ray
 
 
-def test_intervals_cover_held_out_patients_and_few_are_flagged(real_data, lake, tmp_path):
+def test_intervals_cover_held_out_patients_and_few_are_flagged(real_data, shared_ray, tmp_path):
+    lake = slidelake.open(tmp_path / "lake")
     import_tcga(lake, real_data, tmp_path, "brca")
-    train(lake, HRD)
+    lake.run(HRD)
     found = judge_tcga(lake, "brca-held-out")
     assert found["labelled"] > 300
     assert 0.85 <= found["coverage"] <= 0.95  # three standard errors
     assert found["flagged"] <= 0.05
 
 
-@pytest.mark.ray
 def test_the_malignant_share_and_tiles_are_found_in_unseen_real_tissue(real_data, shared_ray, tmp_path):
     lake, truth = slidelake.open(tmp_path / "lake"), compose_slides(real_data, tmp_path)
     train_on_composed(lake, tmp_path)
