@@ -87,10 +87,9 @@ def vectors(lake):
 
 
 def predictions(lake):
-    return {(name, patient): value for name, patient, value in lake.sql(_PREDICTIONS).fetchall()}
-
-
-_PREDICTIONS = "SELECT configuration, patient, prediction FROM predictions WHERE split = 'test'"
+    """Not `selected`: with two validation patients every correlation is ±1, and rounding breaks the tie."""
+    rows = lake.sql("SELECT configuration, patient, prediction FROM predictions WHERE split = 'test'")
+    return {(name, patient): value for name, patient, value in rows.fetchall() if name != "selected"}
 
 
 def assert_whole(found, expected):

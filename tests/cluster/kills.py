@@ -8,7 +8,6 @@ import signal
 import sys
 import tempfile
 import threading
-from collections import Counter
 from pathlib import Path
 
 import slidelake
@@ -60,8 +59,9 @@ def main(kills):
     with tempfile.TemporaryDirectory() as name:
         cohort = Cohort.generate(folder := Path(name))
         (lake := cohort.lake(folder / "undisturbed", ray=False)).embed("c", cohort.encoder)
-        left = Counter(kill_and_resume(cohort, folder / str(seed), vectors(lake), seed) for seed in range(kills))
-    print(f"{kills} kills survived. Kills by the number of slides that they left: {dict(sorted(left.items()))}")
+        for seed in range(kills):
+            left = kill_and_resume(cohort, folder / str(seed), vectors(lake), seed)
+            print(f"Kill {seed + 1} left {left} whole slides, and a rerun completed them.", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,6 +16,21 @@ from pyarrow import fs
 
 from slidelake.cluster.session import private_environment
 from tests.cluster.processes import ROOT, Tree, free_port, program
+
+# `ray start` makes no worker node on loopback, so they are made as Ray's own ray.cluster_utils makes them.
+_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+node = Node(RayParams(
+    gcs_address=f"127.0.0.1:{sys.argv[1]}", node_ip_address="127.0.0.1", num_cpus=1, num_gpus=1,
+    object_store_memory=10**8, dashboard_agent_listen_port=int(sys.argv[2]), min_worker_port=0, max_worker_port=0,
+    temp_dir=sys.argv[3],
+))
+print("Ray runtime started", flush=True)
+signal.pause()
+"""
 
 
 class Seaweed:
@@ -102,7 +118,7 @@ def mlflow(folder, database, s3):
 
 @contextmanager
 def ray_cluster(environment, *, workers):
-    """The hosts of deploy/hosts: a head that does no work, and nodes that each declare a GPU."""
+    """The head of deploy/hosts, which does no work, and nodes that each declare a GPU."""
     with ExitStack() as cleanup:
         home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp")))
         (home / "token").write_text(secrets.token_hex(32))
@@ -113,22 +129,24 @@ def ray_cluster(environment, *, workers):
             "RAY_health_check_period_ms": "500",  # a lost node is missed within seconds
         }
 
-        def start(name, *arguments):
-            ports = (f"--{it}-port={free_port()}" for it in ("dashboard-agent-listen", "metrics-export"))
-            command = [ROOT / "deploy/hosts/start.sh", *arguments, "--object-store-memory=100000000", *ports]
+        def start(name, *command):
             with private_environment(home):
-                return cleanup.enter_context(Tree([*command, "--block"], home / f"{name}.log", shared, cwd=home))
+                tree = cleanup.enter_context(Tree(command, home / f"{name}.log", shared, cwd=home))
+            try:
+                tree.until(lambda: "Ray runtime started" in tree.log.read_text())
+            except AssertionError as error:
+                error.add_note("".join(it.read_text()[-2000:] for it in home.glob("**/logs/raylet*")))
+                raise
+            return tree
 
-        def await_start(tree):
-            tree.until(lambda: "Ray runtime started" in tree.log.read_text())
-
-        any_ports = ["--min-worker-port=0", "--max-worker-port=0"]
-        own = [f"--temp-dir={home}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={free_port()}"]
-        await_start(start("head", "head", "127.0.0.1", *own, *any_ports))
-        declared = ["--num-cpus=1", "--num-gpus=1", *any_ports]
-        nodes = [start(f"node{it}", "worker", "127.0.0.1", "127.0.0.1", *declared) for it in range(workers)]
-        for node in nodes:
-            await_start(node)
+        ports = {it: free_port() for it in ("dashboard-agent-listen", "metrics-export", "ray-client-server")}
+        ports |= {"dashboard": dashboard, "min-worker": 0, "max-worker": 0}
+        options = [f"--temp-dir={home}", "--object-store-memory=100000000", "--block"]
+        options += [f"--{name}-port={number}" for name, number in ports.items()]
+        start("head", ROOT / "deploy/hosts/start.sh", "head", "127.0.0.1", *options)
+        nodes = [
+            start(f"node{it}", sys.executable, "-c", _NODE, port, free_port(), home / f"n{it}") for it in range(workers)
+        ]
         yield SimpleNamespace(
             address=f"127.0.0.1:{port}", dashboard=f"http://127.0.0.1:{dashboard}", token=home / "token", nodes=nodes
         )

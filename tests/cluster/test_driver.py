@@ -65,12 +65,14 @@ def test_a_signal_leaves_no_process_and_a_rerun_completes_the_work(cohort, undis
         lake.embed("c", cohort.encoder)
     with Tree(["slidelake", "--lake", lake.uri, "run", cohort.study], tmp_path / "log") as run:
         run.until(lambda: titled(during, run.root))
+        # After kill -9, Ray's two agents spend a minute trying to report it.
+        agents = titled(("ray::DashboardAgent", "ray::RuntimeEnvAgent"), run.root) if ending == signal.SIGKILL else []
         run.members()
         (raylet,) = [it for it in run.root.children() if it.name() == "raylet"]
         ray_folder = Path(re.search(r"--temp_dir=(\S+)", " ".join(raylet.cmdline()))[1])
         (os.killpg if ending == signal.SIGINT else os.kill)(run.root.pid, ending)  # a terminal signals the whole group
         status = run.root.wait(60)
-        wait_for(lambda: not run.members(), 30)
+        wait_for(lambda: set(run.members()) <= set(agents), 20)
     if ending == signal.SIGKILL:
         shutil.rmtree(ray_folder)
     else:

@@ -23,6 +23,7 @@ def running_cluster(seaweed):
 @pytest.fixture
 def cluster(running_cluster, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(running_cluster.token))
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # or loopback means the outer address
     return running_cluster
 
 
@@ -109,5 +110,9 @@ def test_a_study_is_logged_once_after_mlflow_was_away(mlflow_server, cohort, und
             lake.run(study)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
     lake.run(study)
-    names = [run.info.run_name for run in logged_runs(mlflow_server, "away")[1]]
-    assert [names.count(it) for it in ("tiny attmil", "tiny linear", "seed 0 fold 0")] == [1, 1, 2]
+    runs = logged_runs(mlflow_server, "away")[1]
+    names = {run.info.run_id: run.info.run_name for run in runs}
+    parents = [names.get(run.data.tags.get("mlflow.parentRunId")) for run in runs]
+    assert [(list(names.values()).count(it), parents.count(it)) for it in ("tiny attmil", "tiny linear")] == [
+        (1, 2)
+    ] * 2

@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -8,7 +9,7 @@ import pytest
 
 from slidelake import remote
 from slidelake.errors import InputError
-from tests.cluster.cohort import assert_complete
+from tests.cluster.cohort import SLIDES, assert_complete
 from tests.cluster.relay import relay
 
 
@@ -64,24 +65,26 @@ def test_a_bucket_without_a_tracking_server_gets_a_clear_answer(s3, cohort, cli)
 
 
 @pytest.mark.cluster
-def test_embedding_on_s3_waits_out_an_outage(s3, cohort, undisturbed, tmp_path, monkeypatch, caplog):
+def test_embedding_on_s3_waits_out_outages(s3, cohort, undisturbed, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    slides, copies, back = s3.upload(cohort.folder / "slides", "outage"), [], []
+    monkeypatch.setenv("OBJECT_STORE_CLIENT_MAX_RETRIES", "0")  # or Lance's own retries would outlast these outages
+    slides, copies, onsets = s3.upload(cohort.folder / "slides", "outage"), [], {}
+    steps = []
 
     def is_away(request):
-        if request.startswith(b"GET /bucket/outage/") and embedding:
-            copies.append(len(list(tmp_path.glob("slidelake-*"))))
-            if len(copies) == 6:
-                back.append(time.monotonic() + 3)
-        return bool(back) and time.monotonic() < back[0]
+        """For each step, from its first request on."""
+        copies.append(len(list(tmp_path.glob("slidelake-*"))) * bool(steps))
+        now = time.monotonic()
+        return any(now < onsets.setdefault(it, now) + 1.5 for it in steps if re.match(it, request))
 
     with relay(s3.environment["AWS_ENDPOINT_URL"], is_away) as endpoint:
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-        embedding = False
         lake = cohort.register("s3://bucket/outage-lake", slides)
-        embedding = True
+        lake.embed("c", cohort.encoder, shard=(0, len(SLIDES)))  # makes the table
+        steps += [rb"GET /bucket/outage/", rb"PUT \S*embeddings\S*/data/", rb"PUT \S*embeddings\S*/_versions/"]
         lake.embed("c", cohort.encoder)
         assert_complete(lake, undisturbed.vectors)
+    assert len(onsets) == len(steps)
     assert "does not answer" in caplog.text
-    assert max(copies) < len(undisturbed.vectors)
+    assert 0 < max(copies) < len(SLIDES)
     assert not list(tmp_path.glob("slidelake-*"))

@@ -26,6 +26,7 @@ class Server:
     @classmethod
     def of(cls, root: str) -> Self:
         if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+            os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # two lines a run, among results
             return cls(uri, None)
         if remote.is_remote(root):
             raise InputError(
