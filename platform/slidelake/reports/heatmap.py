@@ -81,7 +81,7 @@ def draw_heatmap(canvas: Overview, layout: Layout, panels: Sequence[Panel]) -> I
 
 def _scale_bar(pen: ImageDraw.ImageDraw, middle: int, top: int, microns_per_pixel: float) -> None:
     lengths = np.outer(10.0 ** np.arange(7), [1, 2, 5]).ravel()
-    length = lengths[max(0, np.searchsorted(lengths, _BAR_PX * microns_per_pixel / 2) - 1)]
+    length = lengths[max(0, int(np.searchsorted(lengths, _BAR_PX * microns_per_pixel / 2)) - 1)]
     pixels = round(length / microns_per_pixel)
     pen.rectangle((left := middle - pixels // 2, top + 6, left + max(0, pixels - 1), top + 12), "black")
     label = f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} µm"
@@ -105,7 +105,9 @@ def tint(canvas: Overview, layout: Layout, panel: Panel) -> np.ndarray:
     grid = rasterise(layout, panel.values, canvas)
     grey = cv2.cvtColor(cv2.cvtColor(canvas.pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
     colours = np.ascontiguousarray(panel.scale.to_rgba(grid.data, bytes=True)[..., :3])
-    return np.where(grid.mask[..., None], grey, cv2.addWeighted(colours, _OPACITY, grey, 1 - _OPACITY, 0))
+    return np.where(
+        np.ma.getmaskarray(grid)[..., None], grey, cv2.addWeighted(colours, _OPACITY, grey, 1 - _OPACITY, 0)
+    )
 
 
 def score_scale(scores: np.ndarray, limits: tuple[float, float] | None) -> ScalarMappable:

@@ -43,7 +43,7 @@ def follow_lake(folder: Path) -> dict[str, str]:
     """Mend the absolute paths that MLflow keeps, if the lake was moved or copied. Returns each study's experiment."""
     if not (folder / _FILE).exists():
         return {}
-    experiments = {}
+    experiments: dict[str, str] = {}
     try:
         with closing(sqlite3.connect(folder / _FILE, timeout=60)) as database, database:
             rows = database.execute("SELECT experiment_id, name, artifact_location, lifecycle_stage FROM experiments")

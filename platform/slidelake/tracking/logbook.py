@@ -47,7 +47,8 @@ def log_run(server: Server, store: Store, results: Results, report: str) -> None
     """Configurations that are there already, with the same fits and numbers, are not logged again."""
     with connected(server) as client:
         experiment = _experiment(client, server, results.run.study)
-        book, current, best = _Logbook(client, experiment, store, results), [], []
+        book, best = _Logbook(client, experiment, store, results), []
+        current: list[str] = []
         for population, described in results.populations.items():
             parents = {name: book.configuration(population, name) for name in results.names}
             current += parents.values()
@@ -74,7 +75,7 @@ def _leading_columns(results: Results) -> tuple[list[str], list[str]]:
 
 def _experiment(client: mlflow.MlflowClient, server: Server, name: str) -> str:
     if (experiment := client.get_experiment_by_name(name)) is None:
-        location = server.folder and database.artifacts(server.folder, name).as_uri()
+        location = database.artifacts(server.folder, name).as_uri() if server.folder else None
         return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
     if experiment.lifecycle_stage != "active":
         client.restore_experiment(experiment.experiment_id)
