@@ -98,7 +98,7 @@ def test_a_purge_deletes_the_runs_that_used_the_patient_and_says_so(lake, tmp_pa
         run_study(Store(lake.uri), load_study(study), Resources(ray=False), skip_failed=False)
     kept = lake.sql("FROM predictions WHERE study = 'without' ORDER BY ALL").fetchall()
     lake.compact(now=True)
-    assert_holds(lake.at("with"), patients)
+    assert lake.at("with").sql("SELECT count(embedding[1]) FROM embeddings_e").fetchall() == [(31 * 5,)]
 
     lake.remove("c", slides=[GONE])
     assert "reports: with (" in " ".join(lake.removal("c", slides=[GONE], purge=True).effects)
