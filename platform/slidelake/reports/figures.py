@@ -22,7 +22,6 @@ _STYLE: Any = {
     "axes.prop_cycle": cycler(color=_COLOURS),
     "axes.spines.right": False,
     "axes.spines.top": False,
-    "axes.titlesize": 10,
     "font.size": 9,
     "legend.fontsize": 8,
     "legend.frameon": False,
@@ -34,7 +33,8 @@ _STYLE: Any = {
 def figure(title: str, paint: Painter) -> dict[str, str]:
     with matplotlib.rc_context(_STYLE):
         drawn = Figure(figsize=(3.9, 3.5))
-        axes = drawn.add_axes((0.18, 0.17, 0.78, 0.70), title=textwrap.fill(title, 46, max_lines=2))
+        drawn.suptitle(textwrap.fill(title, 44, max_lines=2), x=0.55, y=0.89, va="bottom", fontsize=10)
+        axes = drawn.add_axes((0.18, 0.17, 0.78, 0.70))
         paint(axes)
         if axes.get_legend_handles_labels()[0]:
             axes.legend()

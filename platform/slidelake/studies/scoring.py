@@ -75,9 +75,7 @@ def score_arm(
     ]
     if len(rivals := [it.members for it in scored if it.model != "linear"]) > 1:
         # Chosen fold by fold: one choice over all folds would have seen each test patient in some validation split.
-        chosen = [
-            max(fold, key=lambda it: np.nan_to_num(it.validation, nan=-np.inf)) for fold in zip(*rivals, strict=True)
-        ]
+        chosen = [max(fold, key=lambda it: _merit(it.validation)) for fold in zip(*rivals, strict=True)]
         scored.append(_scored(study, arm, SELECTED, None, SELECTED, chosen))
     constant = [
         _constant(it.split, task.model_copy(update={"loss": task.linear_loss}), targets) for it in scored[0].members
@@ -86,7 +84,7 @@ def score_arm(
 
 
 def best_on_validation(scored: list[Scored]) -> Scored:
-    return max((it for it in scored if it.extractor), key=lambda it: np.nan_to_num(it.validation, nan=-np.inf))
+    return max((it for it in scored if it.extractor), key=lambda it: _merit(it.validation))
 
 
 def take(columns: Columns, patients: np.ndarray) -> Columns:
@@ -233,3 +231,8 @@ def _by_fit(task: Task, targets: np.ndarray, scored: Scored, split: str) -> Iter
 def _nan_mean(values: list[float]) -> float:
     with warnings.catch_warnings(action="ignore"):
         return float(np.nanmean(values))
+
+
+def _merit(validation: float) -> float:
+    """Rounded, so that a tie goes to the grid's first configuration rather than to rounding noise."""
+    return -math.inf if math.isnan(validation) else round(validation, 6)
