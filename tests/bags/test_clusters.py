@@ -29,9 +29,10 @@ def test_separate_blobs_are_found_however_far_from_the_origin(offset):
     assert adjusted_rand_score(truth, cluster([(vectors + offset).astype(np.float32)], 12)[0]) == 1
 
 
-def test_inertia_on_overlapping_blobs():
+@pytest.mark.parametrize("k", [5, 50])
+def test_inertia_on_overlapping_blobs(k):
     blobs = (make_blobs(500 + 100 * it, 12, centers=30, cluster_std=4, random_state=it)[0] for it in range(4))
-    assert_as_tight_as_scikit_learns([it.astype(np.float16) for it in blobs], 50)
+    assert_as_tight_as_scikit_learns([it.astype(np.float16) for it in blobs], k)
 
 
 def test_inertia_on_real_features(real_data):
@@ -40,11 +41,12 @@ def test_inertia_on_real_features(real_data):
     assert_as_tight_as_scikit_learns(sorted(slides, key=len)[-6:], 10)
 
 
-def test_a_patients_clusters_do_not_depend_on_the_others():
+@pytest.mark.parametrize("k", [3, 20])  # with 3, the larger patients are thinned for seeding
+def test_a_patients_clusters_do_not_depend_on_the_others(k):
     rng = np.random.default_rng(0)
     patients = [rng.normal(size=(rng.integers(1, 300), 24)).astype(np.float16) for _ in range(25)]
-    for vectors, together in zip(patients, cluster(patients, 20), strict=True):
-        assert np.array_equal(cluster([vectors], 20)[0], together)
+    for vectors, together in zip(patients, cluster(patients, k), strict=True):
+        assert np.array_equal(cluster([vectors], k)[0], together)
 
 
 def test_small_patients_are_not_padded_to_a_large_one(monkeypatch):

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from slidelake.bags.noise import uniform
 
 _ITERATIONS = 25
+_SEEDING_POINTS_PER_CLUSTER = 64
 _BATCH_VALUES = {"cpu": 1 << 20, "cuda": 1 << 29}
 
 
@@ -40,7 +41,7 @@ def _cluster(batch: list[np.ndarray], k: int, device: torch.device) -> Iterator[
 def kmeans(points: Tensor, mask: Tensor, k: int) -> Tensor:
     """Lloyd's algorithm: (sets, n, dim) to (sets, n). Padding is zero. `points` is centred in place."""
     points -= points.sum(1, keepdim=True) / mask.sum(1)[:, None, None]  # squared norms stay small
-    centres, labels = _spread_centres(points, mask, k), torch.full(mask.shape, -1, device=points.device)
+    centres, labels = _spread_centres(*_thinned(points, mask, k), k), torch.full(mask.shape, -1, device=points.device)
     sums, sizes = torch.zeros_like(centres), points.new_zeros(len(points), k, 1)
     clusters = torch.arange(k, device=points.device)[:, None]
     for _ in range(_ITERATIONS):
@@ -57,6 +58,15 @@ def kmeans(points: Tensor, mask: Tensor, k: int) -> Tensor:
         sizes += change.sum(-1, keepdim=True)
         centres, labels = torch.where(sizes > 0, sums / sizes, centres), nearest
     return labels
+
+
+def _thinned(points: Tensor, mask: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Evenly spaced points of each large set: seeding reads all that it is given k times."""
+    most = _SEEDING_POINTS_PER_CLUSTER * k
+    if mask.shape[1] <= most:
+        return points, mask
+    kept = torch.arange(most, device=mask.device) * mask.sum(1, keepdim=True).clamp(min=most) // most
+    return points[torch.arange(len(points), device=mask.device)[:, None], kept], mask[:, :most]
 
 
 def _spread_centres(points: Tensor, mask: Tensor, k: int) -> Tensor:
