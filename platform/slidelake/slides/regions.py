@@ -36,8 +36,8 @@ class RegionLayer:
         return cut
 
 
-def _on_white(region: Image.Image) -> Image.Image:
+def _on_white(region: Image.Image) -> np.ndarray:
     """Unscanned areas are transparent; dropping the alpha channel would turn them black."""
     canvas = Image.new("RGB", region.size, "white")
     canvas.paste(region, mask=region)
-    return canvas
+    return np.asarray(canvas)

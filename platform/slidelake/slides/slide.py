@@ -102,7 +102,7 @@ def _open_with_openslide(path: Path, vendor: str, resources: ExitStack) -> Slide
     with reopen() as handle:
         properties, (width, height) = dict(handle.properties), handle.dimensions
         levels = list(enumerate(zip(handle.level_dimensions, handle.level_downsamples, strict=True)))
-    pages = {}
+    pages: dict[tuple[int, int], tifffile.TiffPage] = {}
     if vendor in _PLAIN_TIFF_VENDORS:
         for page in resources.enter_context(tifffile.TiffFile(path)).pages:
             # OpenSlide rebuilds an Aperio level's missing tiles from the level below.

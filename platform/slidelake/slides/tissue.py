@@ -68,4 +68,4 @@ def _close(mask: np.ndarray) -> np.ndarray:
 
 def _drop_small(mask: np.ndarray, area_mm2: float) -> np.ndarray:
     _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
-    return mask & (stats[:, cv2.CC_STAT_AREA] >= area_mm2 * _PIXELS_PER_MM2)[labels]
+    return mask & (stats[:, cv2.CC_STAT_AREA] >= area_mm2 * _PIXELS_PER_MM2)[labels.astype(np.int32, copy=False)]
