@@ -6,11 +6,11 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/slidelake demo
 
-test: .venv/.installed
-	$(BIN)/pytest
+test: quick
+	$(BIN)/pytest -m ray
 
 quick: .venv/.installed
-	$(BIN)/pytest -m "not ray"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not ray" --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -63,7 +63,8 @@ def test_a_signal_leaves_no_process_and_a_rerun_completes_the_work(cohort, undis
     lake = cohort.lake(tmp_path / "lake", ray=False)
     if during == "ray::RayTrainWorker":
         lake.embed("c", cohort.encoder)
-    with Tree(["slidelake", "--lake", lake.uri, "run", cohort.study], tmp_path / "log") as run:
+    as_in_a_terminal = ["env", "--default-signal=INT"]  # tests that run in the background inherit an ignored Ctrl-C
+    with Tree([*as_in_a_terminal, "slidelake", "--lake", lake.uri, "run", cohort.study], tmp_path / "log") as run:
         run.until(lambda: titled(during, run.root))
         # After kill -9, Ray's two agents spend a minute trying to report it.
         agents = titled(("ray::DashboardAgent", "ray::RuntimeEnvAgent"), run.root) if ending == signal.SIGKILL else []
