@@ -11,7 +11,6 @@ from slidelake.bags.bag import Bag, Patches
 from slidelake.bags.clusters import cluster_patients
 from slidelake.bags.pool import Pool
 from slidelake.errors import SlideError
-from slidelake.models.network import MODELS
 from slidelake.prediction.model import Model
 from slidelake.tasks.base import Columns, ensemble
 from slidelake.training.novelty import novelty
@@ -54,7 +53,7 @@ class Scorer:
         configuration = self._model.configuration
         if configuration.needs_positions and patches.positions is None:
             raise SlideError("the model needs patches' coordinates, and these came without. Give files that have them")
-        limit = MODELS[configuration.model].max_patches * (2 if configuration.merging else 1)
+        limit = configuration.max_patches
         if configuration.bagging.bag_size == "all" and len(patches.vectors) > limit:
             raise SlideError(f"{configuration.model} takes up to {limit:,} patches. Train it with a bag_size")
 

@@ -109,10 +109,9 @@ def _slide_notes(slides: list[dict[str, Any]], sources: dict[str, Source], patie
 
 
 def _check(name: str, configuration: Configuration, source: Source, session: Session) -> None:
-    size, limit = configuration.bagging.bag_size, MODELS[configuration.model].max_patches
-    if min(max(source.lengths), np.inf if size == "all" else size) > limit * (2 if configuration.merging else 1):
+    if configuration.largest_bag(max(source.lengths)) > (limit := configuration.max_patches):
         raise InputError(
-            f"{name}: {configuration.model} takes bags of up to {limit:,} patches. Set bag_size, or exclude it."
+            f"{name}: {configuration.model} takes bags of up to {limit:,} patches. Lower its bag size, or exclude it."
         )
     if configuration.needs_positions and source.extractor.imported:
         sql = "SELECT cohort, slide FROM patches WHERE extractor = $name AND patch = 0 AND x IS NULL AND x_um IS NULL"

@@ -74,6 +74,16 @@ class Configuration(Settings):
     def needs_positions(self) -> bool:
         return MODELS[self.model].needs_positions or bool(self.merging and self.merging.positions)
 
+    @property
+    def max_patches(self) -> int:
+        """In one bag. Merging halves a bag before the model sees it."""
+        return int(MODELS[self.model].max_patches * (2 if self.merging else 1))
+
+    def largest_bag(self, patches: int) -> int:
+        """Of a patient with so many patches, in training or in pretraining."""
+        size = patches if self.bagging.bag_size == "all" else self.bagging.bag_size
+        return min(patches, max(size, self.pretraining.pretraining_bag_size if self.pretraining else 0))
+
     def flat(self) -> dict[str, Any]:
         """The settings that have an effect, under the names that a study gives them."""
         flat = self.model_dump(include={"extractor", "model", "loss", "standardise"}) | self.options
