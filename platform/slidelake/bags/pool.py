@@ -30,6 +30,11 @@ def choose_tier(patches: int, dim: int, device: torch.device, memory: float) -> 
     return "memory" if needed <= memory else "disk"
 
 
+def floored(variance: Tensor) -> Tensor:
+    """For standardising: a feature that is all but constant in training must not explode on the next slide."""
+    return variance + 1e-3 * variance.median() + 1e-12
+
+
 class Pool:
     def __init__(
         self, patients: Iterable[Patches], lengths: Sequence[int], dim: int, device: torch.device, tier: Tier = "memory"
@@ -68,8 +73,7 @@ class Pool:
         """The mean and deviation of these patients' patches, each patient counting the same."""
         means = self.means[patients]
         variance = self.variances[patients].mean(0) + means.var(0, correction=0)
-        # A feature that is all but constant in training must not explode on the next slide.
-        return means.mean(0), (variance + 1e-3 * variance.median() + 1e-12).sqrt()
+        return means.mean(0), floored(variance).sqrt()
 
     def bags(self, patients: np.ndarray, keys: Tensor, bagging: Bagging) -> Iterator[Bag]:
         """A float16 batch for each step. `patients` and `keys` are (steps, ...), and so is each batch's front."""

@@ -6,6 +6,7 @@ from scipy.optimize import minimize
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from slidelake.bags.pool import floored
 from slidelake.tasks.base import Task
 
 _STRENGTHS = np.logspace(3, -3, 13)
@@ -19,7 +20,7 @@ def fit_head(
     """The head's weight and bias, and each patient's outputs from a head that was fitted without them."""
     features, targets = features.cpu().double(), torch.from_numpy(encoded).double()
     mean, spread = features.mean(0), features.std(0, correction=0)
-    scale = 1 / (spread.square() + 1e-3 * spread.square().median() + 1e-12).sqrt()
+    scale = 1 / floored(spread.square()).sqrt()
     # The penalty is blind to rotation, so there need be no more columns than patients.
     left, singular, basis = torch.linalg.svd((features - mean) * scale, full_matrices=False)
     inputs = torch.cat([left * singular, torch.ones(len(left), 1)], dim=1)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from slidelake.bags.pool import floored
+
 PREFIX = "novelty."
 _COMPONENTS = 32
 _LEAST_MARGIN = 1.5  # over the median distance: a few validation patients say little about the tail
@@ -13,7 +15,7 @@ _LEAST_MARGIN = 1.5  # over the median distance: a few validation patients say l
 def fit_novelty(training: Tensor, held_out: Tensor) -> dict[str, Tensor]:
     """From patients' mean vectors. The limit is set on `held_out`, so that about 1 in 100 like them exceed it."""
     centre, variance = training.mean(0), training.var(0, correction=0)
-    scale = (variance + 1e-3 * variance.median() + 1e-12).rsqrt()
+    scale = floored(variance).rsqrt()
     _, singular, basis = torch.linalg.svd((training - centre) * scale, full_matrices=False)
     count = max(1, min(_COMPONENTS, min(training.shape) // 4))
     variances = singular.square() / len(training) + 1e-6
