@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import timm
 import torch
 
 from benchmarks.plain import cosines, plain_vectors
@@ -93,6 +94,15 @@ def test_a_bad_slide_costs_only_itself(tmp_path, make):
     np.testing.assert_allclose(first.vectors["tiny"], last.vectors["tiny"], atol=0.005)
     assert (borne.failure, borne.unreadable) == (None, 1)
     np.testing.assert_allclose(borne.vectors["tiny"], first.vectors["tiny"][1:], atol=0.005)
+
+
+def test_a_processor_that_has_bfloat16_uses_it_for_resnets_alone(make, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    network = timm.create_model("test_resnet", num_classes=0)
+    resnet = make("resnet", network=network, architecture="test_resnet", options={})
+    assert not np.array_equal(vectors(resnet), vectors(resnet, Tuning(torch.float32)))
+    assert cosines(vectors(resnet), vectors(resnet, Tuning(torch.float32))).min() > 0.999
+    np.testing.assert_array_equal(vectors(make()), vectors(make(), Tuning(torch.float32)))
 
 
 def test_a_batch_that_overflows_float16_is_computed_again_in_float32(make):

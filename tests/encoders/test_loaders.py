@@ -13,8 +13,9 @@ from torch.nn import functional as F
 
 from slidelake.encoders.catalogue import ENCODERS
 from slidelake.encoders.networks import build_network, empty_network
-from slidelake.encoders.shortcuts import take_shortcuts, use_onednn
+from slidelake.encoders.shortcuts import take_shortcuts
 from slidelake.encoders.weights import load_weights
+from slidelake.onednn import use_onednn
 
 SMALL_VIT = {"depth": 2, "embed_dim": 48, "num_heads": 2}
 SMALL_SWIN = {"embed_dim": 24, "depths": (2, 1, 1, 1), "num_heads": (1, 2, 4, 8)}

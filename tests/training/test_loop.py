@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from slidelake import onednn
 from slidelake.bags.bag import Bag
 from slidelake.tasks.regression import Regression
-from slidelake.training import loop, onednn
+from slidelake.training import loop
 from slidelake.training.configuration import Optimiser, configure
 from slidelake.training.fits import supervised_phase, train
 from slidelake.training.splits import Split, Splitter

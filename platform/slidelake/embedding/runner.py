@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch._dynamo
+from timm.models import is_model_in_modules
 from torch import Tensor, nn
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as images
@@ -19,8 +20,9 @@ from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.stain import Colours, normalise
 from slidelake.encoders.fp8 import convert_to_fp8, supports_fp8
 from slidelake.encoders.networks import build_network
-from slidelake.encoders.shortcuts import take_shortcuts, use_onednn
+from slidelake.encoders.shortcuts import take_shortcuts
 from slidelake.errors import InputError, SlidelakeError
+from slidelake.onednn import use_onednn
 
 _CPU_BATCH = 8  # larger batches fall out of the cache
 _LARGEST_GPU_BATCH = 256
@@ -39,7 +41,9 @@ def tune(extractor: Extractor, device: torch.device) -> Tuning:
     if fp8 and not supports_fp8(device):
         raise InputError("fp8 needs a GPU of compute capability 8.9 or higher. Leave --precision out.")
     if device.type != "cuda":
-        return Tuning()
+        # bfloat16 doubles a ResNet's speed. A transformer gains less, and would spend most of its fidelity margin.
+        resnet = is_model_in_modules(extractor.encoder.architecture, ["resnet"])
+        return Tuning(torch.bfloat16 if resnet and torch.cpu._is_avx512_bf16_supported() else torch.float32)
     fitting = torch.cuda.mem_get_info(device)[0] / (_GPU_BYTES_PER_PIXEL * extractor.encoder.input_px**2)
     batch_size = min(_LARGEST_GPU_BATCH, 2 ** int(math.log2(max(1, fitting))))
     # float16 keeps three more bits than bfloat16, and an overflow is caught; fp8's kernels want bfloat16.

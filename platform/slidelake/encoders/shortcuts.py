@@ -3,7 +3,6 @@
 import itertools
 from typing import Any
 
-import torch
 from timm.layers import Attention
 from timm.models import ResNet, VisionTransformer
 from timm.models.vision_transformer import Block
@@ -21,19 +20,6 @@ def take_shortcuts(network: Any) -> None:
         plain = type(last) is Block and type(last.attn) is Attention and getattr(last.attn, "gate", None) is None
         if trunk.global_pool == "token" and plain:
             trunk.blocks[-1] = ClassTokenBlock(last)
-
-
-def use_onednn(network: nn.Module) -> None:
-    """For float32 on a CPU. PyTorch multiplies matrices with MKL, at half oneDNN's speed on AMD's."""
-    if hasattr(torch.ops.mkldnn, "_linear_pointwise") and torch.backends.mkl.is_available():
-        for module in network.modules():
-            if type(module) is nn.Linear:
-                module.__class__ = _OneDnnLinear
-
-
-class _OneDnnLinear(nn.Linear):
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
 
 
 def _fold_batch_norms(resnet: ResNet) -> None:

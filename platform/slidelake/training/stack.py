@@ -14,7 +14,7 @@ from slidelake.bags.noise import spawn
 from slidelake.bags.pool import Pool
 from slidelake.bags.settings import Bagging
 from slidelake.models.network import Network
-from slidelake.training.onednn import use_onednn
+from slidelake.onednn import use_onednn
 
 _EVALUATED_VALUES = {"cpu": 1 << 20, "cuda": 1 << 27}
 
