@@ -3,9 +3,11 @@
 import argparse
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
+import numpy as np
 import openslide
 from PIL import Image
 
@@ -23,11 +25,14 @@ def per_core(read):
     return patches / spent
 
 
-def compare(path, mpp):
+def compare(path, mpp, *, flat=False):
+    """Rates of the baseline, of ours, and of ours at JPEG's smallest scale, which is little but unpacking bits."""
     with open_slide(path) as slide:
-        plan = plan_patches(slide, mpp, Tiling())
+        finest = [it for it in slide.layers if it.downsample in (1, 2) and it.reduced == (it.downsample == 2)]
+        plan = plan_patches(replace(slide, layers=finest) if flat else slide, mpp, Tiling())
+        eighth = [it for it in slide.layers if it.downsample == 8][-1]
 
-        def ours():
+        def ours(plan):
             reader = PatchReader(plan)
             return sum(len(reader(run).pixels) for run in plan.runs())
 
@@ -39,7 +44,8 @@ def compare(path, mpp):
                     patch.resize((256, 256), Image.Resampling.BILINEAR)
             return len(corners)
 
-        return per_core(plain), per_core(ours)
+        reads = [plain, lambda: ours(plan), lambda: ours(replace(plan, layer=eighth))]
+        return np.median([list(map(per_core, reads)) for _ in range(3)], axis=0)
 
 
 def main():
@@ -47,11 +53,12 @@ def main():
     parser.add_argument("data", type=Path, help="the folder that holds slides/CMU-1-Small-Region.svs")
     data = parser.parse_args().data
     cv2.setNumThreads(1)
-    print("| Slide | OpenSlide + PIL | slidelake | Ratio |\n|---|---|---|---|")
+    print("| Slide | OpenSlide + PIL | slidelake | Ratio | Ceiling |\n|---|---|---|---|---|")
 
-    def report(name, path, mpp):
-        plain, ours = compare(path, mpp)
-        print(f"| {name} | {plain:,.0f} | {ours:,.0f} | {ours / plain:.1f}× |", flush=True)
+    def report(name, path, mpp, **options):
+        plain, ours, unpacking = compare(path, mpp, **options)
+        ceiling = "" if "2000" in name else f"{unpacking / plain:.1f}×"
+        print(f"| {name} | {plain:,.0f} | {ours:,.0f} | {ours / plain:.1f}× | {ceiling} |", flush=True)
 
     with tempfile.TemporaryDirectory() as folder:
         for codec in ("jpeg-ycbcr", "jpeg-rgb", "jpeg2000-ycbcr", "jpeg2000-rgb"):
@@ -60,7 +67,9 @@ def main():
                 path = write_slide(Path(folder, "a.svs"), texture, size=size, tile=tile, codec=codec)
                 report(f"synthetic 40×, {codec}, {tile} px tiles", path, 0.25)
     report("CMU-1-Small-Region, 20×, JPEG", data / "slides" / "CMU-1-Small-Region.svs", 0.499)
-    report("TCGA-CR-7395, JPEG 2000, taken as 40×", data / "slides" / "tcga-cr-7395-01a-01-ts1.svs", 0.25)
+    for level, flat in [("level 0", True), ("its stored half level", False)]:
+        path = data / "slides" / "tcga-cr-7395-01a-01-ts1.svs"
+        report(f"TCGA-CR-7395, JPEG 2000, taken as 40×, from {level}", path, 0.25, flat=flat)
 
 
 if __name__ == "__main__":

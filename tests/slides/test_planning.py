@@ -49,6 +49,14 @@ def test_patches_are_cut_in_micrometres(slide, mpp, patch_mpp, overlap):
     assert plan.corners[:, 0].max() + 2 * plan.extent > 3001
 
 
+@pytest.mark.parametrize(
+    ("mpp", "patch_mpp", "decoded_at"), [(0.25, 0.5, 0.5), (0.5, 1.143, 0.5), (0.25, 1, 0.5), (0.5, 2, 1)]
+)
+def test_a_reduced_decode_skips_only_what_the_lens_or_the_resize_blurs(tmp_path, mpp, patch_mpp, decoded_at):
+    with open_slide(write_slide(tmp_path / "a.svs", tissue(240, 240), levels=(1,))) as flat:
+        assert plan_patches(flat, mpp, Tiling(mpp=patch_mpp, patch_px=32)).layer.downsample * mpp == decoded_at
+
+
 def test_a_coarse_scan_is_not_enlarged(slide):
     with pytest.raises(SlideError, match="too coarse"):
         plan_patches(slide, 1.0, Tiling())

@@ -16,6 +16,7 @@ _APERIO_YCBCR = 33003
 _JPEG2000 = (_APERIO_YCBCR, 33005, 34712)
 _START, _JFIF = b"\xff\xd8", b"\xff\xe0"
 _ADOBE = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # one more byte follows: 0 for RGB, 1 for YCbCr
+_SHARPEN = np.array([-1, 34, -1]) / 32  # offsets the blur of resampling twice, here and for the encoder
 
 
 def is_rgb(page: TiffPage) -> bool:
@@ -52,8 +53,9 @@ def _jpeg(page: TiffPage, factor: int, *, ycbcr: bool) -> Decoder:
 
 def _jpeg2000(factor: int, *, ycbcr: bool) -> Decoder:
     # A coarse sample lies on the first of the pixels that it stands for: interpolate to their middle.
-    at = (factor - 1) / (2 * factor)
-    taps = np.vander([at], 4) @ np.linalg.inv(np.vander([-1, 0, 1, 2]))
+    offsets = np.arange(-2, 4) - (factor - 1) / (2 * factor)
+    lanczos = np.sinc(offsets) * np.sinc(offsets / 3)
+    taps = np.convolve(lanczos / lanczos.sum(), _SHARPEN)
 
     def decode(data: bytes, _: int) -> np.ndarray:
         if factor > 1:
@@ -62,7 +64,7 @@ def _jpeg2000(factor: int, *, ycbcr: bool) -> Decoder:
         if ycbcr and not _subsampled(data):  # OpenJPEG takes subsampled colours for YCbCr, and converts them
             tile = cv2.cvtColor(tile[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
         if factor > 1:
-            tile = cv2.sepFilter2D(tile, -1, taps, taps, anchor=(1, 1), borderType=cv2.BORDER_REPLICATE)
+            tile = cv2.sepFilter2D(tile, -1, taps, taps, anchor=(3, 3), borderType=cv2.BORDER_REPLICATE)
         return tile
 
     return decode

@@ -14,6 +14,8 @@ Cutter = Callable[[slice], tuple[np.ndarray, np.ndarray]]
 
 class Layer(Protocol):
     downsample: float
+    reduced: bool
+    """Whether it is decoded at less than the resolution at which it is stored."""
 
     def cutter(self, corners: np.ndarray, side: int) -> Cutter:
         """Prepare to read squares of `side` layer pixels at `corners`, level-0 (x, y), each once."""

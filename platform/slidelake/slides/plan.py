@@ -19,6 +19,7 @@ SlidePixels = NewType("SlidePixels", int)
 
 MAX_PATCHES = 5_000_000
 _MAX_ENLARGEMENT = 1.5
+_OPTICAL_LIMIT_MPP = 0.6  # a scanner's lens passes little that is finer
 _MAX_INK = 0.1
 _CHUNK_BYTES = 6 << 20
 
@@ -78,7 +79,7 @@ def plan_patches(slide: Slide, mpp: float, tiling: Tiling, mapper: Mapper = map)
             f"at {mpp:.4g} µm/px it is too coarse for patches at {tiling.mpp:.4g}. "
             "Use a finer scan, or a recipe with a larger mpp"
         )
-    layer = slide.layers_for(tiling.mpp / mpp)[0]
+    layer = _choose_layer(slide, mpp, tiling.mpp)
     # Whole pixels of a layer that is reduced by a power of two, so that no patch starts between two of them.
     unit = 2 ** round(math.log2(layer.downsample))
     extent = SlidePixels(unit * round(tiling.patch_px * tiling.mpp / mpp / unit))
@@ -92,6 +93,12 @@ def plan_patches(slide: Slide, mpp: float, tiling: Tiling, mapper: Mapper = map)
     if ink is not None:
         keep &= mask_share(ink, overview, corners, extent) <= _MAX_INK
     return Plan(tiling, corners[keep], extent, layer, overview, mask)
+
+
+def _choose_layer(slide: Slide, mpp: float, patch_mpp: float) -> Layer:
+    """A reduced decode aliases sharp detail, which encoders notice. It may skip only what is blurred anyway."""
+    coarsest = max(_OPTICAL_LIMIT_MPP, 0.55 * patch_mpp)
+    return next(it for it in slide.layers_for(patch_mpp / mpp) if not it.reduced or it.downsample * mpp <= coarsest)
 
 
 def _grid(slide: Slide, extent: int, *, stride: int) -> np.ndarray:

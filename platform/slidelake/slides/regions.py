@@ -12,7 +12,7 @@ from slidelake.slides.layer import UNREADABLE, Cutter
 
 class RegionLayer:
     def __init__(self, reopen: Callable[[], AbstractSlide], level: int, downsample: float) -> None:
-        self.downsample = downsample
+        self.downsample, self.reduced = downsample, False
         self._reopen, self._level = reopen, level
 
     def cutter(self, corners: np.ndarray, side: int) -> Cutter:

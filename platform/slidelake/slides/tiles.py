@@ -23,7 +23,7 @@ def tile_layers(page: TiffPage, downsample: float, *, trust_jfif: bool) -> list[
 
 class TileLayer:
     def __init__(self, page: TiffPage, decoder: codecs.Decoder, factor: int, downsample: float) -> None:
-        self.downsample = downsample
+        self.downsample, self.reduced = downsample, factor > 1
         self._page, self._decoder = page, decoder
         self._file = page.parent.filehandle.fileno()
         stored = (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, page.rowsperstrip)
