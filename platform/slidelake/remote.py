@@ -88,6 +88,11 @@ def write_bytes(uri: str, content: bytes) -> None:
             draft.write_bytes(content)
 
 
+def with_data(name: str) -> list[str]:
+    """A file and, for an MRXS slide, the folder beside it that holds its pixels."""
+    return [name, name[: -len(".mrxs")]] if name.lower().endswith(".mrxs") else [name]
+
+
 @contextmanager
 def local_copy(uri: str) -> Iterator[Path]:
     """The file itself or, for an S3 object or prefix, a temporary copy."""
@@ -95,9 +100,8 @@ def local_copy(uri: str) -> Iterator[Path]:
         yield Path(uri)
         return
     system, path = filesystem(uri)
-    sources = [path, path[: -len(".mrxs")]] if path.lower().endswith(".mrxs") else [path]  # its data lie beside it
     with tempfile.TemporaryDirectory(prefix=f"{_copies_prefix()}{os.getpid()}-") as folder:
-        for source in sources:
+        for source in with_data(path):
             for file in [info.path for info in list_files(S3 + source)] or [source]:
                 if ".." in (name := PurePosixPath(file).relative_to(PurePosixPath(path).parent)).parts:
                     raise OSError(f"{S3}{file} has `..` in its name")

@@ -14,7 +14,8 @@ from slidelake.embedding import feed, runner, self_check
 from slidelake.encoders.catalogue import find_encoder
 from slidelake.errors import InputError, PartlyFailedError, SlidelakeError
 from tests.encoders.tiny import tiny_network, tiny_record
-from tests.slides.pictures import damage, small_slide, tissue
+from tests.slides.mirax import mirax_slide
+from tests.slides.pictures import damage, leica_slide, small_slide, tissue
 
 
 @pytest.fixture
@@ -155,3 +156,23 @@ def test_preview_shows_what_embed_will_keep(lake, tiny, tmp_path):
     assert outline.max() == pytest.approx(0.5, abs=0.03)
     edges = lake.preview("c", tmp_path / "out", recipe="hrd-paper")["a"]
     assert edges == lake.embed("c", tiny, recipe="hrd-paper").patches == 1
+
+
+def test_a_slide_that_crashes_its_preview_costs_only_itself(lake, folder, tmp_path):
+    lake.add_slides("c", folder, leica_slide(folder / "a1.scn", tissue(256, 256)), mpp=0.5)
+    leica_slide(folder / "a1.scn", tissue(256, 256), objective="")
+    with pytest.raises(PartlyFailedError, match=r"1 of 3(?s:.*)a1: the process that read it died"):
+        lake.preview("c", tmp_path / "out")
+    assert sorted(it.name for it in (tmp_path / "out").iterdir()) == ["a.jpg", "b.jpg"]
+
+
+def test_a_mirax_slide_is_its_file_and_its_folder(lake, tiny, tmp_path):
+    path = mirax_slide(tmp_path / "slides" / "m.mrxs", tissue(512, 512), mpp=0.5)
+    assert lake.add_slides("c", path.parent) == {"added": 1}
+    assert lake.embed("c", tiny).patches == 4
+    other = mirax_slide(tmp_path / "other" / "m.mrxs", tissue(768, 512), mpp=0.5)
+    shutil.copytree(other.with_suffix(""), path.with_suffix(""), dirs_exist_ok=True)
+    assert lake.embed("c", tiny).patches == 6
+    shutil.rmtree(other.with_suffix(""))
+    with pytest.raises(InputError, match="a folder, m, which is not beside it"):
+        lake.add_slides("d", other)

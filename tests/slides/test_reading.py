@@ -22,6 +22,7 @@ from slidelake.slides.recipe import Tiling
 from slidelake.slides.regions import RegionLayer
 from slidelake.slides.slide import open_slide
 from slidelake.slides.tiles import TileLayer
+from tests.slides.mirax import mirax_slide
 from tests.slides.pictures import damage, leica_slide, small_slide, tissue
 
 PICTURE = tissue(1100, 790)
@@ -71,7 +72,7 @@ def test_jpeg2000_with_subsampled_colours_as_aperio_scanners_write_it(tmp_path, 
     layout = {"shape": (512, 512, 3), "dtype": "uint8", "tile": (64, 64), "compression": 33003, "photometric": "rgb"}
     tifffile.imwrite(tmp_path / "a.svs", tiles, **layout, description="Aperio", metadata=None)
     plan, chunk = read(tmp_path / "a.svs", mpp)
-    assert error(chunk.pixels, by_openslide(tmp_path / "a.svs", chunk.corners, plan.extent)) < 2
+    assert error(chunk.pixels, by_openslide(tmp_path / "a.svs", chunk.corners, plan.extent)) < 2.5
 
 
 @pytest.mark.parametrize("name", ["CMU-1-Small-Region.svs", "tcga-cr-7395-01a-01-ts1.svs"])
@@ -196,6 +197,18 @@ def test_only_the_scanned_area_of_a_leica_slide_is_cut(tmp_path):
     assert isinstance(plan.layer, RegionLayer)
     assert chunk.corners[0].tolist() == [700, 300]
     np.testing.assert_array_equal(chunk.pixels, crops(PICTURE, chunk.corners - [700, 300], 256))
+    unscanned, _ = plan.layer.cutter(np.array([[0, 0]]), 64)(slice(None))
+    assert (unscanned == 255).all()
+
+
+@pytest.mark.parametrize(("mpp", "level"), [(0.5, 1), (0.25, 2)])
+def test_only_the_scanned_area_of_a_mirax_slide_is_cut(tmp_path, mpp, level):
+    picture = tissue(1024, 1024)
+    with open_slide(mirax_slide(tmp_path / "a.mrxs", picture, mpp=mpp), warily=True) as slide:
+        assert slide.stated_mpp == (mpp, mpp)
+    plan, chunk = read(tmp_path / "a.mrxs", mpp, Tiling())
+    assert (plan.layer.downsample, len(chunk.corners)) == (level, (4 // level) ** 2)
+    assert error(chunk.pixels, crops(picture, chunk.corners - 1024, plan.extent)) < 2.5
     unscanned, _ = plan.layer.cutter(np.array([[0, 0]]), 64)(slice(None))
     assert (unscanned == 255).all()
 

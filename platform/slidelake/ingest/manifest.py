@@ -72,8 +72,8 @@ def _list(path: str, *, pictures: bool, sheet: str | None) -> Iterator[Listing]:
             file = listing.file if absolute else f"{path.rpartition('/')[0]}/{listing.file}"
             yield replace(listing, file=_whole(remote.resolve(file)))
     elif remote.is_remote(path):
-        found = (info for info in remote.list_files(path) if f".{info.extension}".lower() in files.SLIDE_SUFFIXES)
-        yield from (Listing(remote.S3 + info.path) for info in found)
+        objects = (remote.S3 + info.path for info in remote.list_files(path))
+        yield from (Listing(_whole(it)) for it in objects if it.lower().endswith((*files.SLIDE_SUFFIXES, ".dcm")))
     elif Path(path).is_dir():
         yield from (Listing(str(file)) for file in files.find_slides(Path(path), pictures=pictures))
     elif Path(path).exists():

@@ -34,12 +34,13 @@ def dicom_files(folder: Path) -> list[Path]:
 
 
 def slide_name(path: Path) -> str:
-    return path.name if path.is_dir() else path.stem.removesuffix(".ome")
+    is_folder = path.is_dir() or path.suffix[1:].isdigit()  # on S3, one that is named by a DICOM UID
+    return path.name if is_folder else path.stem.removesuffix(".ome")
 
 
 def stamp(uri: str) -> str:
     """Sizes and modification times. While these stand, the digest need not be taken again."""
-    parts = [uri] if remote.is_remote(uri) else map(str, members(Path(uri)))
+    parts = remote.with_data(uri) if remote.is_remote(uri) else map(str, members(Path(uri)))
     if not (infos := [info for member in parts for info in remote.list_files(member)]):
         raise SlideError(_MISSING)
     return f"{sum(info.size for info in infos)}:{max(info.mtime_ns for info in infos)}"

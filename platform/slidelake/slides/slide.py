@@ -92,6 +92,8 @@ def _open(path: Path, resources: ExitStack, *, warily: bool) -> Slide:
             return _open_ome(tiff)
     if vendor:
         return _open_with_openslide(path, vendor, resources)
+    if path.suffix.lower() == ".mrxs":
+        raise SlideError(f"its pixels lie in a folder, {path.stem}, which is not beside it. Copy that too")
     if path.suffix.lower() not in files.PICTURE_SUFFIXES | _TIFF_SUFFIXES:
         raise ValueError("it is cut short, or in no format that OpenSlide reads")
     return _open_picture(path, resources)
