@@ -1,5 +1,6 @@
 """Starting processes, watching them, and ending just those."""
 
+import itertools
 import os
 import shutil
 import socket
@@ -14,6 +15,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), str(ROOT / ".servers" / "bin"), os.environ["PATH"]])
+# Each once, and below those that the kernel hands out, so that none is taken before its server binds it.
+_PORTS = itertools.count(20_000 + os.getpid() % 40 * 300)
 
 
 def lacking(reason):
@@ -25,8 +28,9 @@ def program(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 def wait_for(condition, seconds=150, pause=0.1):
