@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 import slidelake
-from benchmarks.embed import random_state, square_slide, timed, warm_engine
+from benchmarks.embed import random_state, square_slide, warm_engine
 from benchmarks.slides import real_texture, write_slide
 from slidelake.embedding.job import Job
 from slidelake.encoders.catalogue import ENCODERS
@@ -28,17 +28,26 @@ def copies(original, folder, count):
     return folder
 
 
-def overhead(data, folder):
+def overhead(data, folder, rounds=5):
+    """In turns, since a shared machine's speed drifts by more than these costs."""
     encoder, lake = ENCODERS["resnet18"], slidelake.open(folder / "lake")
-    large, small = (square_slide(folder / f"{side}.svs", data, side) for side in (30, 5))
-    engine, heard = warm_engine(encoder, random_state(encoder), small), []
-    (outcome,) = engine.embed([Job(str(large), 0.25, ("it",))], lambda *_: heard.append(time.perf_counter()))
-    print(f"The engine alone, one slide: {len(outcome.corners) / (time.perf_counter() - heard[0]):.1f} patches/s")
-    for cohort, path in {"one slide": large, "36 slides": copies(small, folder / "small", 36)}.items():
-        lake.add_slides(cohort, path, patient_regex=".+")
-        embedded, seconds = timed(lake.embed, cohort, encoder.name)
-        rate, around = embedded.patches / embedded.seconds, seconds - embedded.seconds
-        print(f"Ray and the store, {cohort}: {rate:.1f} patches/s, and {around:.0f} s to start and stop", flush=True)
+    large, small = (square_slide(folder / f"{side}.svs", data, side) for side in (40, 5))
+    lake.add_slides("one", large, patient_regex=".+")
+    lake.add_slides("many", copies(small, folder / "small", 64), patient_regex=".+")
+    engine = warm_engine(encoder, random_state(encoder), small)
+
+    def alone():
+        heard = []
+        (outcome,) = engine.embed([Job(str(large), 0.25, ("it",))], lambda *_: heard.append(time.perf_counter()))
+        return len(outcome.corners) / (time.perf_counter() - heard[0])
+
+    def through_ray(cohort, number):
+        embedded = lake.embed(cohort, encoder.name, name=f"round{number}")
+        return embedded.patches / embedded.seconds
+
+    rates = np.array([[alone(), through_ray("one", it), through_ray("many", it)] for it in range(rounds)])
+    print(f"Patches/s of the engine alone, through Ray into the lake, and the same on 64 slides:\n{rates.round()}")
+    print("Medians:", np.median(rates, axis=0).round(), "Costs:", np.median(1 - rates[:, 1:] / rates[:, :-1], axis=0))
 
 
 def memory(slides, folder):
