@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slidelake.embedding.allocator import keep_freed_memory
 from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.feed import Reading, feed
 from slidelake.embedding.job import Job, Outcome
@@ -30,6 +31,7 @@ class Engine:
         """`weights` are by digest. `threads` decode while the device works."""
         self.runners = {it.name: Runner(it, weights[it.weights_digest], device) for it in extractors}
         self._device, self._threads = device, threads
+        keep_freed_memory()
 
     def embed(self, jobs: Iterable[Job], advance: Advance = lambda *_: None) -> Iterator[Outcome]:
         """One outcome per job, in order."""
