@@ -19,6 +19,7 @@ from collections import Counter
 from pathlib import Path
 
 import h5py
+import lance
 import numpy as np
 import pyarrow as pa
 
@@ -96,6 +97,22 @@ def import_files(folder, slides):
     took = seconds(lambda: lake.import_features("c", folder / "files", extractor="e", **OPTIONS))
     lake.add_labels("c", folder / "labels.csv")
     print(f"  import: {raw / took / 1e6:.0f} MB/s; on disk: {size(folder / 'lake') / raw:.3f} × the raw float16")
+
+
+def append_plainly(folder, slides):
+    """The floor under `import`: the same files into a bare Lance table, with no checks, names or coordinates."""
+
+    def append():
+        paths = sorted((folder / "files").iterdir())
+        for start in range(0, slides, 300):
+            parts = []
+            for path in paths[start : start + 300]:
+                with h5py.File(path) as file:
+                    parts.append(pa.FixedSizeListArray.from_arrays(file["feats"][()].ravel(), DIM))
+            lance.write_dataset(pa.table({"embedding": pa.chunked_array(parts)}), folder / "plain", mode="append")
+
+    print(f"  plain Lance appends: {slides * PATCHES * DIM * 2 / seconds(append) / 1e6:.0f} MB/s")
+    shutil.rmtree(folder / "plain")
 
 
 def ask_files(folder, _):
@@ -236,6 +253,7 @@ def search_real(features):
 STEPS = {
     "write": write_files,
     "import": import_files,
+    "append": append_plainly,
     "hdf5": ask_files,
     "hdf5-search": search_files,
     "lake": ask_lake,

@@ -59,7 +59,7 @@ def read_features(path: Path) -> Features:
 
 
 def _attribute(attributes: h5py.AttributeManager, name: str, kind: type = str) -> Any:
-    value = attributes.get(name, "None")
+    value = attributes[name] if name in attributes else "None"  # noqa: SIM401 (`get` is slow to find nothing)
     value = value.decode() if isinstance(value, bytes) else value
     return None if str(value) == "None" else kind(value)
 

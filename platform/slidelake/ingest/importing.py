@@ -1,15 +1,16 @@
 """Bringing other tools' feature files into the lake."""
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from slidelake.console import log, progress
 from slidelake.errors import InputError, SlideError, counted, refuse, some
@@ -42,7 +43,7 @@ def import_features(
     files = _find(paths)
     importer = _Importer(store, cohort, extractor, Naming(patient_regex), manifest, mpp)
     with progress("Importing", len(files)) as show:
-        slides = (slide for file in files if (slide := importer.read(file)))
+        slides = (slide for file in _read_once(files) if (slide := importer.read(file)))
         for group in ahead(gather(slides, lambda slide: slide[1].nbytes), depth=1):
             importer.store(group)
             show(importer.counts.total(), f"{importer.counts.total():,} of {len(files):,} files")
@@ -59,6 +60,19 @@ def import_features(
     warn_of_own_patients(importer.new)
     refuse(importer.failures, total=len(files), what="files were refused")
     return dict(importer.counts)
+
+
+def _read_once(files: Sequence[Path]) -> Iterator[Path]:
+    """The kernel fetches files ahead, or h5py would wait for the disk with the GIL held; it need not keep them."""
+
+    def advise(file: Path, advice: str) -> Path:
+        with suppress(OSError, AttributeError), file.open("rb") as opened:  # macOS takes no advice
+            os.posix_fadvise(opened.fileno(), 0, 0, getattr(os, advice))
+        return file
+
+    for file in ahead((advise(it, "POSIX_FADV_WILLNEED") for it in files), depth=16):
+        yield file
+        advise(file, "POSIX_FADV_DONTNEED")
 
 
 def _find(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
@@ -118,7 +132,7 @@ class _Importer:
         features = _converted(features, row["mpp"])
         self._register(features)
         self.accepted.add(slide)
-        content = hashlib.sha256()
+        content = xxhash.xxh3_128()
         for array in (features.vectors, features.pixels, features.microns):
             content.update(b"" if array is None else np.ascontiguousarray(array).data)
         revision = revision_of(self._cohort, slide, content.hexdigest())
