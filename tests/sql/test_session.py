@@ -119,6 +119,15 @@ def test_a_query_reads_only_the_vectors_that_it_names(lake):
     assert bytes_read("FROM embeddings_e") >= 8 * slide
 
 
+def test_a_filter_on_a_patient_and_their_patches_opens_no_other_patients_file(lake):
+    files = Path(lake.uri, "embeddings_e.lance", "data")
+    fill(lake.uri, ["p1_a"])
+    (lost,) = files.iterdir()
+    fill(lake.uri, ["p2_a"])
+    lost.unlink()
+    assert lake.sql("SELECT patch FROM patches WHERE patient = 'p2' AND x > 0").fetchall() == [(3,), (4,)]
+
+
 def test_results_stream(full):
     endless = full.sql("SELECT range + $low AS range FROM range(1e15::BIGINT)", low=3)
     assert endless.to_arrow_reader(4096).read_next_batch()["range"][:2].to_pylist() == [3, 4]

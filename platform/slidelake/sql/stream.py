@@ -1,5 +1,7 @@
 """Vector tables as DuckDB sees them: float32, without stale slides, and reading only what a query needs."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset
+from pyarrow import fs
 
 from slidelake.store.ledger import Entry
 from slidelake.store.schemas import PATCHES
@@ -59,12 +62,27 @@ def _vector(contents: Contents) -> pa.Field:
     return pa.field("embedding", pa.list_(pa.float32(), contents.table.dim))
 
 
-def _narrow(slides: pa.Table, where: pc.Expression | None) -> tuple[pa.Table, pc.Expression | None]:
-    """Apply a filter if it asks only about whole slides; otherwise it is left to be applied."""
+def _narrow(contents: Contents, where: pc.Expression | None) -> tuple[pa.Table, pc.Expression | None]:
+    """The slides to read, and what is left of a filter that asks about more than whole slides."""
     try:
-        return slides if where is None else slides.filter(where), None
+        return contents.slides if where is None else contents.slides.filter(where), None
     except pa.ArrowInvalid:
-        return slides, where
+        return _possible(contents.slides, PATCHES.append(_vector(contents)), where), where
+
+
+def _possible(slides: pa.Table, schema: pa.Schema, where: pc.Expression) -> pa.Table:
+    """The slides whose names do not rule a filter out. Arrow works that out for files, so each poses as one."""
+    if not (names := [field.name for field in _NAMES if field.name in str(where)]):
+        return slides
+    facts = [
+        functools.reduce(operator.and_, (pc.field(name) == value for name, value in row.items()))
+        for row in slides.select(names).to_pylist()
+    ]
+    numbers = list(map(str, range(len(slides))))
+    files = pyarrow.dataset.FileSystemDataset.from_paths(
+        numbers, schema, pyarrow.dataset.IpcFileFormat(), fs.LocalFileSystem(), facts
+    )
+    return slides.take(pa.array([int(it.path) for it in files.get_fragments(where)], pa.int64()))
 
 
 def _in_batches(slides: pa.Table) -> Iterator[pa.Table]:
@@ -74,7 +92,7 @@ def _in_batches(slides: pa.Table) -> Iterator[pa.Table]:
 def _scan_patches(
     contents: Contents, columns: list[str], where: pc.Expression | None
 ) -> Iterator[pa.Table | pa.RecordBatch]:
-    slides, where = _narrow(contents.slides, where)
+    slides, where = _narrow(contents, where)
     if where is None and set(columns) <= set(slides.column_names):  # the ledger alone has the answer
         for batch in _in_batches(slides):
             yield batch.select(columns).take(np.repeat(np.arange(len(batch)), batch["patches"].to_numpy()))
@@ -101,7 +119,7 @@ def _scan_patches(
 
 
 def _scan_means(contents: Contents, columns: list[str], where: pc.Expression | None) -> Iterator[pa.Table]:
-    slides, where = _narrow(contents.slides, where)
+    slides, where = _narrow(contents, where)
     field = _vector(contents)
 
     def mean(row: dict[str, Any]) -> np.ndarray:
