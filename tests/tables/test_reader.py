@@ -2,6 +2,7 @@ import csv
 import datetime
 import io
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -37,6 +38,7 @@ FORMS = {
     "comment rows": "#Identifier,Site,Score\n#STRING,STRING,NUMBER\n" + PLAIN,
     "a commented header": "#" + PLAIN,
     "empty rows and columns": PLAIN.replace("\n", ",,\n\n"),
+    "hard spaces and wide digits": PLAIN.replace(" ", "\u00a0").replace("1.5", "１．５"),
     "spaces": PLAIN.replace(",", " , "),
     **{mark: PLAIN.replace("çon,", f"çon,{mark}") for mark in ["--", "'--", "NA", "#N/A", "[Not Available]"]},
 }
@@ -45,6 +47,16 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_however_it_was_saved(tmp_path, form):
     assert columns(read(tmp_path, FORMS[form])) == EXPECTED
+
+
+def test_a_workbooks_cover_sheet_is_passed_over(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Our cohort, 2024"])
+    data = book.create_sheet("Data")
+    for row in [list(EXPECTED), *zip(*EXPECTED.values(), strict=True)]:
+        data.append(row)
+    book.save(tmp_path / "t.xlsx")
+    assert columns(read_table(tmp_path / "t.xlsx")) == EXPECTED
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def read_cells(path: Path, sheet: str | None) -> tuple[Row, list[Row]]:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MB. Keep the columns and rows that you need.")
     lines = _from_excel(path, sheet) if path.suffix.lower() in EXCEL_SUFFIXES else _from_text(path)
-    rows = [(number, [cell.strip() for cell in row]) for number, row in enumerate(lines, 1)]
+    rows = [(number, [cell.replace("\u00a0", " ").strip() for cell in row]) for number, row in enumerate(lines, 1)]
     rows = [(number, row) for number, row in rows if any(row)]
     if len(rows) < 2:
         raise InputError(f"{path} has no rows below a header. Check that it is the right file.")

@@ -13,7 +13,8 @@ MISSING |= {f"[{why}]" for why in ("not available", "not applicable", "not evalu
 
 _WHOLE = r"[-+]?(0|[1-9]\d*)"
 _GROUPS = r"[-+]?[1-9]\d{{0,2}}([{0}]\d{{3}})+"
-_SPACES = " \u00a0\u202f'’"
+_SPACES = " \u202f'’"
+_TO_ASCII = str.maketrans("−－０１２３４５６７８９．", "--0123456789.")
 _DAY_FIRST = [f"%d{mark}%m{mark}{year}" for mark in "/.-" for year in ("%Y", "%y")]
 _MONTH_FIRST = [f"%m{mark}%d{mark}{year}" for mark in "/-" for year in ("%Y", "%y")]
 _DATE_FORMATS = ["%Y-%m-%d", "%Y/%m/%d", "%Y-%m-%d 00:00:00", "%Y-%m-%dT00:00:00", *_DAY_FIRST, *_MONTH_FIRST]
@@ -73,7 +74,7 @@ def _as_numbers(values: set[str], mark: str) -> dict[str, Any] | None:
 
     def convert(value: str) -> float:
         # Leading zeros and very long numbers are identifiers, which arithmetic would change.
-        if not pattern.fullmatch(value := value.replace("−", "-")) or (value.isdigit() and len(value) > 15):
+        if not pattern.fullmatch(value := value.translate(_TO_ASCII)) or (value.isdigit() and len(value) > 15):
             raise ValueError
         return float(value.translate(plain))
 
