@@ -183,6 +183,12 @@ def test_refit_trains_on_the_whole_cohort_once_per_seed(lake):
     assert lake.sql("SELECT DISTINCT split, cohort FROM predictions").fetchall() == [("away", "away")]
 
 
+def test_each_kind_of_upsampling_is_compared_with_none(lake):
+    run(lake, grid=QUICK | {"upsampling": [False, True], "beta": [0.2, 0.9], "epochs": 1})
+    pairs = lake.sql("SELECT DISTINCT configuration FROM metrics WHERE versus = 'a attmil upsampling=false'").fetchall()
+    assert {(f"a attmil upsampling=true beta={it}",) for it in (0.2, 0.9)} <= set(pairs)
+
+
 def test_upsampling_adds_what_the_named_query_shows_from_the_training_fold_alone(lake, monkeypatch):
     splits, train = [], trainer.train
     monkeypatch.setattr(

@@ -9,6 +9,7 @@ from slidelake.evaluation import weighted
 from slidelake.reports import figures
 from slidelake.reports.page import number
 from slidelake.reports.results import Results, Setting, estimate
+from slidelake.training.configuration import without_upsampling
 
 Block = str | dict[str, Any]
 
@@ -83,22 +84,14 @@ def upsampling(results: Results) -> Iterator[Block]:
     yield "A tuned decision point is chosen on inner validation, for the model trained without upsampling."
     for setting in results.settings:
         rows = []
-        for name, _ in results.matching(upsampling=True):
-            plain = name.replace("upsampling=true", "upsampling=false")
-            for metric in shown if plain in results.configurations else ():
+        for name, settings in results.matching(upsampling=True):
+            if not (plain := without_upsampling(settings, results.configurations)):
+                continue
+            for metric in shown:
                 change = next(it for it in results.find(setting, name, metric, "difference") if it["versus"] == plain)
-                tuned = results.find(setting, plain, f"{metric}_tuned")
+                tuned = next(iter(results.find(setting, plain, f"{metric}_tuned")), None)
                 before, after = (estimate(results.find(setting, it, metric)[0]) for it in (plain, name))
-                rows.append(
-                    [
-                        name.replace(" upsampling=true", ""),
-                        metric,
-                        before,
-                        after,
-                        estimate(change, signed=True),
-                        estimate(tuned[0] if tuned else None),
-                    ]
-                )
+                rows.append([name, metric, before, after, estimate(change, signed=True), estimate(tuned)])
         yield table(
             str(setting), ["Configuration", "Metric", "Original", "Upsampled", "Change", "Tuned decision point"], rows
         )

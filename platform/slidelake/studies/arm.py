@@ -32,6 +32,10 @@ class Arm:
     groups: np.ndarray
 
     @functools.cached_property
+    def settings(self) -> dict[str, dict[str, Any]]:
+        return {name: it.flat() for name, it in self.configurations.items()}
+
+    @functools.cached_property
     def data_digests(self) -> dict[str, str]:
         task, targets = self.population.own.task.model_dump(mode="json"), self.population.targets.tolist()
         shared = digest(task, self.population.patients, targets, self.groups.tolist())

@@ -86,7 +86,7 @@ def _describe(finished: Finished) -> dict[str, Any]:
         "best": scoring.best_on_validation(finished.scored).name,
         "configurations": {
             it.name: {
-                "settings": arm.configurations[it.name].flat(),
+                "settings": arm.settings[it.name],
                 "fits": [member.key for member in it.members],
                 "final": [member.key for member in it.final],
                 "margin": it.margin if it.margin is not None and math.isfinite(it.margin) else None,

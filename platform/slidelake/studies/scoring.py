@@ -15,6 +15,7 @@ from slidelake.evaluation import weighted
 from slidelake.studies.arm import Arm
 from slidelake.studies.study import Study
 from slidelake.tasks.base import Calibration, Columns, Task, ensemble
+from slidelake.training.configuration import without_upsampling
 from slidelake.training.splits import Split
 
 TRIVIAL, SELECTED = "trivial", "selected"
@@ -191,12 +192,9 @@ def metric_rows(study: Study, arm: Arm, scored: list[Scored]) -> Iterator[tuple[
 def _rivals(arm: Arm, scored: list[Scored], own: Scored) -> list[str]:
     """Its extractor's linear model, the same without upsampling, and the best configuration."""
     linear = [it for it in scored if it.model == "linear" and own.extractor in (None, it.extractor)]
-    names = [
-        best_on_validation(linear).name,
-        own.name.replace("upsampling=true", "upsampling=false"),
-        best_on_validation(scored).name,
-    ]
-    return [name for name in dict.fromkeys(names) if name != own.name and name in arm.configurations]
+    plain = without_upsampling(arm.settings.get(own.name, {}), arm.settings)
+    names = [best_on_validation(linear).name, plain, best_on_validation(scored).name]
+    return [name for name in dict.fromkeys(names) if name and name != own.name]
 
 
 def _pooled(task: Task, targets: np.ndarray, weights: np.ndarray, parts: list[Predicted]) -> dict[str, np.ndarray]:

@@ -105,6 +105,12 @@ class Configuration(Settings):
         return Network(self.model, self.options, self.merging, dim=dim, outputs=self.adapt(task).width)
 
 
+def without_upsampling(settings: Mapping[str, Any], grid: Mapping[str, Mapping[str, Any]]) -> str | None:
+    """The name of the configuration that differs in that alone. Settings are as `flat` gives them."""
+    plain = {key: value for key, value in settings.items() if key not in Upsampling.model_fields}
+    return next((name for name, it in grid.items() if it == plain | {"upsampling": False}), None)
+
+
 def known_settings() -> set[str]:
     groups: list[Any] = [
         _Choices,
