@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick long lint
 
 demo: .venv/.installed
 	$(BIN)/slidelake demo
 
 test: quick
-	$(BIN)/pytest -m ray
+	$(BIN)/pytest -m "ray and not long"
 
 quick: .venv/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not ray" --numprocesses 2 --dist loadfile
+
+long: .venv/.installed
+	$(BIN)/pytest -m long
+	$(BIN)/python -m tests.cluster.kills 100
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -117,12 +117,12 @@ def mlflow(folder, database, s3):
 
 
 @contextmanager
-def ray_cluster(environment, *, workers):
-    """The head of deploy/hosts, which does no work, and nodes that each declare a GPU."""
+def ray_cluster(environment, *head_options, port=None):
+    """The head of deploy/hosts, which does no work. `add_node` starts a node that declares a GPU."""
     with ExitStack() as cleanup:
         home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp")))
         (home / "token").write_text(secrets.token_hex(32))
-        port, dashboard = free_port(), free_port()
+        port, dashboard = port or free_port(), free_port()
         shared = environment | {
             "RAY_AUTH_TOKEN_PATH": str(home / "token"),
             "RAY_PORT": str(port),
@@ -141,12 +141,13 @@ def ray_cluster(environment, *, workers):
 
         ports = {it: free_port() for it in ("dashboard-agent-listen", "metrics-export", "ray-client-server")}
         ports |= {"dashboard": dashboard, "min-worker": 0, "max-worker": 0}
-        options = [f"--temp-dir={home}", "--object-store-memory=100000000", "--block"]
+        options = [f"--temp-dir={home}", "--object-store-memory=100000000", "--block", *head_options]
         options += [f"--{name}-port={number}" for name, number in ports.items()]
-        start("head", ROOT / "deploy/hosts/start.sh", "head", "127.0.0.1", *options)
-        nodes = [
-            start(f"node{it}", sys.executable, "-c", _NODE, port, free_port(), home / f"n{it}") for it in range(workers)
-        ]
-        yield SimpleNamespace(
-            address=f"127.0.0.1:{port}", dashboard=f"http://127.0.0.1:{dashboard}", token=home / "token", nodes=nodes
-        )
+        head = start("head", ROOT / "deploy/hosts/start.sh", "head", "127.0.0.1", *options)
+
+        def add_node():
+            name = f"n{(agent := free_port())}"
+            return start(name, sys.executable, "-c", _NODE, port, agent, home / name)
+
+        addresses = {"address": f"127.0.0.1:{port}", "dashboard": f"http://127.0.0.1:{dashboard}"}
+        yield SimpleNamespace(**addresses, token=home / "token", head=head, add_node=add_node)

@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.ray, pytest.mark.cluster]
 
 @pytest.fixture(scope="module")
 def running_cluster(seaweed):
-    with ray_cluster(seaweed.environment, workers=2) as cluster:
+    with ray_cluster(seaweed.environment) as cluster:
+        cluster.node = cluster.add_node()
         yield cluster
 
 
@@ -36,13 +37,12 @@ def logged_runs(uri, study):
     return client, runs
 
 
-def test_a_submitted_study_embeds_from_s3_and_trains_while_a_node_is_killed(
+def test_a_submitted_study_embeds_from_s3_and_trains_while_a_node_joins_and_is_killed(
     mlflow_server, cluster, s3, cohort, undisturbed, tmp_path
 ):
     lake = cohort.register("s3://bucket/submitted", s3.upload(cohort.folder / "slides", "slides"))
     scratch = tmp_path / "scratch"
     options = ["--lake", lake.uri, "--address", cluster.dashboard, "--scratch", scratch]
-    victim, survivor = cluster.nodes
 
     def has_a_slide(node):
         return any(any(scratch.glob(f"*.pid{it.pid}-*")) for it in titled("ray::Embedder", node.root))
@@ -50,8 +50,9 @@ def test_a_submitted_study_embeds_from_s3_and_trains_while_a_node_is_killed(
     with Tree(
         ["slidelake", *options, "submit", cohort.study, "--tracking-uri", mlflow_server], tmp_path / "log"
     ) as job:
-        (other,) = job.until(lambda: titled("ray::Embedder", survivor.root))
+        (other,) = job.until(lambda: titled("ray::Embedder", cluster.node.root))
         other.suspend()  # or it might finish this small cohort alone
+        victim = cluster.add_node()
         job.until(lambda: any(scratch.glob("*.pid*-*")) and has_a_slide(victim), pause=0.01)
         victim.kill()
         other.resume()

@@ -8,6 +8,7 @@ import pytest
 
 import slidelake
 from slidelake.cluster.session import private_ray
+from slidelake.cluster.training import train_on_cluster
 from slidelake.errors import PartlyFailedError
 from tests.cluster.cohort import SLIDES, assert_complete, predictions, vectors
 from tests.cluster.processes import titled, wait_for
@@ -54,6 +55,32 @@ def test_two_jobs_embed_one_cohort_while_it_is_queried_and_compacted(cohort, tmp
     assert [job.result().slides for job in jobs] == [len(SLIDES)] * 2
     assert seen - {0, len(SLIDES)}, "no query fell within the embedding"
     assert patch_counts(lake) == dict.fromkeys(SLIDES, PATCHES)
+    assert lake.check() == []
+
+
+def test_a_study_is_undisturbed_by_an_embed_that_replaces_its_vectors(cohort, undisturbed, tmp_path, monkeypatch):
+    lake, started, resumed = cohort.lake(tmp_path / "lake", ray=False), tmp_path / "started", tmp_path / "resumed"
+
+    def pause():
+        started.touch()
+        while not resumed.exists():
+            time.sleep(0.05)
+
+    def train_once_it_has_finished(*arguments, **options):
+        resumed.touch()
+        assert embedding.result().slides == len(SLIDES)
+        lake.compact()
+        train_on_cluster(*arguments, **options)
+
+    with ThreadPoolExecutor() as pool:
+        with monkeypatch.context() as patch:  # its vectors are all ones: a study that read them would learn nothing
+            simulate(patch, dict.fromkeys(SLIDES, pause))
+            embedding = pool.submit(slidelake.open(lake.uri, gpus=1).embed, "c", cohort.encoder)
+            wait_for(started.exists)
+        monkeypatch.setattr("slidelake.cluster.training.train_on_cluster", train_once_it_has_finished)
+        cohort.train(lake)
+    assert patch_counts(lake) == dict.fromkeys(SLIDES, PATCHES)
+    assert predictions(lake) == pytest.approx(undisturbed.predictions, abs=1e-3)
     assert lake.check() == []
 
 
