@@ -64,10 +64,9 @@ def assemble_arm(snapshot: Store, session: Session, study: Study, population: Po
     """Only patients whom every extractor can see take part, so that all are compared on the same."""
     configurations = study.configurations(population.own.task)
     names = list(dict.fromkeys(it.extractor for it in configurations.values()))
-    slides = chosen_slides(session, study, population.patients).to_pylist()
-    bags = {
-        it: assemble_bags(session, it, population.patients, slides=study.slides, patches=study.patches) for it in names
-    }
+    slides = chosen_slides(session, population)
+    conditions: dict[str, Any] = {"slides": population.slides, "patches": study.patches}
+    bags = {it: assemble_bags(session, it, population.patients, **conditions) for it in names}
     _leave_out_unchosen(population, slides)
     for name in names:
         population.keep(bags[name], f"no vectors of {name}")
@@ -79,15 +78,17 @@ def assemble_arm(snapshot: Store, session: Session, study: Study, population: Po
     for name, configuration in configurations.items():
         _check(name, configuration, sources[configuration.extractor], session)
     groups = _link_patients(snapshot, study, population, [bags[names[0]][it] for it in patients])
-    notes = [*_unasked_note(session, population), *_slide_notes(slides, sources, set(patients))]
+    notes = [*_population_notes(session, population), *_slide_notes(slides, sources, set(patients))]
     return Arm(population, configurations, sources, notes, groups)
 
 
 def sketch_arm(store: Store, session: Session, study: Study, population: Population) -> Arm:
     """Before embedding, when who will have vectors is not known: everyone who has slides, and no sources."""
-    _leave_out_unchosen(population, chosen_slides(session, study, population.patients).to_pylist())
+    _leave_out_unchosen(population, chosen_slides(session, population))
     groups = _link_patients(store, study, population, [[] for _ in population.patients])
-    return Arm(population, study.configurations(population.own.task), {}, _unasked_note(session, population), groups)
+    return Arm(
+        population, study.configurations(population.own.task), {}, _population_notes(session, population), groups
+    )
 
 
 def _leave_out_unchosen(population: Population, slides: list[dict[str, Any]]) -> None:
@@ -95,11 +96,11 @@ def _leave_out_unchosen(population: Population, slides: list[dict[str, Any]]) ->
     population.keep(chosen, "every slide is excluded, or fails the `slides` condition")
 
 
-def _unasked_note(session: Session, population: Population) -> list[str]:
+def _population_notes(session: Session, population: Population) -> list[str]:
     cohorts, named = {cohort for cohort, _ in population.patients}, set(population.everyone)
     known = session.sql("SELECT DISTINCT cohort, patient FROM slides").fetchall()
     count = sum(cohort in cohorts and (cohort, patient) not in named for cohort, patient in known)
-    return [f"Patients with slides whom the query does not give: {count:,}"] if count else []
+    return population.notes + ([f"Patients with slides whom the query does not give: {count:,}"] if count else [])
 
 
 def _slide_notes(slides: list[dict[str, Any]], sources: dict[str, Source], patients: set[PatientKey]) -> list[str]:

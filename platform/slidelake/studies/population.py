@@ -4,14 +4,15 @@ from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from slidelake.errors import InputError, some
-from slidelake.sql.bags import PatientKey, patients_table
+from slidelake.sql.bags import NOT_NORMAL, PatientKey, patients_table
 from slidelake.sql.session import Session
-from slidelake.sql.text import mentions, quoted
+from slidelake.sql.text import literal, mentions, quoted
 from slidelake.studies.study import Study
 from slidelake.tasks.base import Task
 
@@ -48,6 +49,9 @@ class Population:
     name: str
     own: Roll
     external: dict[str, Roll]
+    slides: str
+    """The condition that chooses their slides."""
+    notes: list[str]
 
     @property
     def rolls(self) -> dict[str, Roll]:
@@ -95,7 +99,21 @@ def call_population(session: Session, study: Study, name: str) -> Population:
         # With the training data's classes or times, unless a horizon has turned one task into another.
         with about(split):
             external[split] = _call(session, sql, own.task if type(own.task) is type(study.task) else study.task, None)
-    return Population(name, own, external)
+    condition, notes = study.slides, []
+    outside = {cohort for roll in external.values() for cohort, _ in roll.targets} - {it for it, _ in own.targets}
+    # CPTAC's names, for one, do not tell a slide's preparation.
+    for cohort in sorted(outside & _undecided_cohorts(session, study)):
+        condition = f"({condition}\n) OR (cohort = {literal(cohort)} AND {NOT_NORMAL})"
+        notes.append(f"No slide of {cohort} is known to meet or fail `{study.slides}`: all but normal tissue count")
+    return Population(name, own, external, condition, notes)
+
+
+def _undecided_cohorts(session: Session, study: Study) -> set[str]:
+    sql = f"SELECT cohort FROM slides GROUP BY cohort HAVING count(({study.slides}\n)::BOOLEAN) = 0"
+    try:
+        return set(session.table(session.sql(sql))["cohort"].to_pylist())
+    except InputError as error:
+        raise InputError(f"slides in {study.name}: {error}") from None
 
 
 def _call(session: Session, sql: str, task: Task, design: Study | None) -> Roll:
@@ -158,14 +176,9 @@ def _groups(session: Session, rows: pa.Table, column: str) -> dict[PatientKey, l
     raise InputError(f"neither the query, labels nor slides gives them a {column}. Check group_by")
 
 
-def chosen_slides(session: Session, study: Study, patients: list[PatientKey]) -> pa.Table:
-    """All the slides of these patients, and whether each is `chosen`."""
-    session.add("wanted_patients", patients_table(patients))
-    try:
-        return session.table(
-            session.sql(f"""SELECT cohort, patient, slide,
-                excluded IS NULL AND coalesce(({study.slides}\n), false) AS chosen
-            FROM slides SEMI JOIN wanted_patients USING (cohort, patient)""")
-        )
-    except InputError as error:
-        raise InputError(f"slides in {study.name}: {error}") from None
+def chosen_slides(session: Session, population: Population) -> list[dict[str, Any]]:
+    """All the slides of its patients, and whether each is `chosen`."""
+    session.add("wanted_patients", patients_table(population.patients))
+    sql = f"""SELECT cohort, patient, slide, excluded IS NULL AND coalesce(({population.slides}\n), false) AS chosen
+        FROM slides SEMI JOIN wanted_patients USING (cohort, patient)"""
+    return session.table(session.sql(sql)).to_pylist()

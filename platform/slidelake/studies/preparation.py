@@ -61,7 +61,7 @@ def slides_to_embed(
                 wanted.append(resolve(Request(encoder=name, name=name), store))
             except InputError as error:
                 raise InputError(f"{study.name}: {error} The lake's extractors: {some(known, 30) or 'none'}.") from None
-    listed = chosen_slides(session, study, [patient for it in populations for patient in it.patients]).to_pylist()
+    listed = (slide for it in populations for slide in chosen_slides(session, it))
     chosen = {(it["cohort"], it["slide"]) for it in listed if it["chosen"]}
     if skip_failed:
         failed = session.sql("SELECT cohort, slide, extractor FROM failures").fetchall()
