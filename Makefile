@@ -5,6 +5,7 @@ BIN := .venv/bin
 
 demo: .venv/.installed
 	$(BIN)/slidelake demo
+	@echo "For those commands, first: source $(BIN)/activate"
 
 test: quick
 	$(BIN)/pytest -m "ray and not long"

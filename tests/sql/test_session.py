@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -126,6 +127,13 @@ def test_a_filter_on_a_patient_and_their_patches_opens_no_other_patients_file(la
     fill(lake.uri, ["p2_a"])
     lost.unlink()
     assert lake.sql("SELECT patch FROM patches WHERE patient = 'p2' AND x > 0").fetchall() == [(3,), (4,)]
+
+
+def test_show_tables_lists_only_the_documented_relations(full):
+    listed = {name for (name,) in full.sql("show tables;").fetchall()}
+    page = (Path(__file__).parents[2] / "docs" / "sql.md").read_text().partition("## Named queries")[0]
+    documented = re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)
+    assert listed == {name.replace("NAME", extractor) for name in documented for extractor in ("e", "other")}
 
 
 def test_results_stream(full):

@@ -18,6 +18,7 @@ from slidelake.store.runs import latest_run
 from slidelake.store.store import Store
 
 _LISTS_RELATIONS = ("show", "information_schema", "duckdb_views", "duckdb_columns")
+_SHOW_TABLES = re.compile(r"\s*show\s+(all\s+)?tables[\s;]*", re.IGNORECASE)
 _WORD = re.compile(rb"\w+|\S")
 _EXPLAIN = re.compile(r"explain (analy[sz]e )?")
 _QUERY = re.compile(r"pivot|select|from|with|\(")
@@ -55,7 +56,8 @@ class Session:
             if mentions(words, "nearest") and not self._searches:
                 self._searches = True
                 define_nearest(self._connection, self._store, lambda sql: Session(self._store).sql(sql))
-            return self._connection.sql(text, params=parameters or None)
+            result = self._connection.sql(text, params=parameters or None)
+            return result.filter("name[1] <> '_'") if _SHOW_TABLES.fullmatch(text) else result  # hides our own views
 
     def query(self, name: str, /, **arguments: Any) -> duckdb.DuckDBPyRelation:
         """Run a file from `queries/`. There, `embeddings` and `means` are those of the `extractor` argument."""
