@@ -3,10 +3,8 @@
 import os
 import socket
 import tempfile
-import threading
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -38,30 +36,20 @@ class _Trainer(DataParallelTrainer):
         usual = super()._create_default_callbacks()
         return [_NoDatasets(), *(it for it in usual if type(it).__name__ not in _UNUSED_CALLBACKS)]
 
+    def _register_sigint_handler(self, controller: Any) -> None:
+        """Train's would end the program with status 0."""
 
-def launch(function: Callable[[], None], shape: Shape) -> Future[Any]:
-    """Start the workers, once. The caller removes their placement group if the controller dies."""
-    outcome: Future[Any] = Future()
 
-    def fit() -> None:
-        try:
-            # No checkpoint goes through Train, so only its controller, which is on this node, uses the folder.
-            with tempfile.TemporaryDirectory(prefix="slidelake-") as folder:
-                scaling = ScalingConfig(
-                    num_workers=shape.count, use_gpu=bool(shape.gpus), resources_per_worker={"CPU": shape.cpus}
-                )
-                # Train would wait for ever for a group that a shrunken cluster cannot hold.
-                once = FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
-                run = RunConfig(storage_path=folder, failure_config=once)
-                result = _Trainer(function, scaling_config=scaling, run_config=run).fit()
-            outcome.set_result(result)
-        except Exception as error:
-            outcome.set_exception(error)
-
+def launch(function: Callable[[], None], shape: Shape) -> None:
+    """Run the workers, once. The caller removes their placement group if the controller dies."""
     for name, value in _SWITCHES.items():
         os.environ.setdefault(name, value)
-    threading.Thread(target=fit, daemon=True).start()  # on the main thread, Train would take over Ctrl-C
-    return outcome
+    scaling = ScalingConfig(num_workers=shape.count, use_gpu=bool(shape.gpus), resources_per_worker={"CPU": shape.cpus})
+    # Train would wait for ever for a group that a shrunken cluster cannot hold.
+    once = FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
+    # No checkpoint goes through Train, so only its controller, which is on this node, uses the folder.
+    with tempfile.TemporaryDirectory(prefix="slidelake-", ignore_cleanup_errors=True) as folder:
+        _Trainer(function, scaling_config=scaling, run_config=RunConfig(storage_path=folder, failure_config=once)).fit()
 
 
 def found_no_room(error: Exception) -> bool:

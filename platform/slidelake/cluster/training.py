@@ -5,11 +5,12 @@ import logging
 import logging.handlers
 import math
 import os
+import threading
 import time
 import traceback
 import types
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -156,20 +157,31 @@ def _train_on_workers(job: _Job, hear: Callable[[Any], None]) -> None:
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     board = ray.remote(num_cpus=0, scheduling_strategy=here)(Board).remote(job.tickets())
-    with ExitStack() as cleanup:
-        cleanup.callback(ray.kill, board)
-        # Given as Train's `config`, the job would make the controller import PyTorch too.
-        running, ended = launch(lambda: _worker(job, board), job.shape), False
+    ended = threading.Event()
+    # A thread that still waits on Ray when Ray shuts down aborts the process, so the longer wait is not left to one.
+    with ThreadPoolExecutor(1, "listen") as thread:
+        listening = thread.submit(_listen, board, hear, ended)
         try:
-            while not ended:
-                ended = not wait([running], timeout=0.5).not_done
-                for news in ray.get(board.news.remote()):
-                    if isinstance(news, PlacementGroup):  # removing it ends the workers, however we leave
-                        cleanup.callback(ray.util.remove_placement_group, news)
-                    else:
-                        hear(news)
-            running.result()
+            try:
+                # Given as Train's `config`, the job would make the controller import PyTorch too.
+                launch(lambda: _worker(job, board), job.shape)
+            finally:
+                ended.set()
+                listening.result()  # a worker's own account of a failure is better than Train's
         except (TrainingFailedError, ray.exceptions.RayError) as error:
             if not found_no_room(error):
                 raise _WorkerLostError(str(error).strip()) from None
             log.warning("No room for training workers yet. The cluster may be busy or still growing: see `ray status`.")
+
+
+def _listen(board: Any, hear: Callable[[Any], None], ended: threading.Event) -> None:
+    with ExitStack() as cleanup:
+        cleanup.callback(ray.kill, board)
+        last = False
+        while not last:
+            last = ended.wait(0.5)
+            for news in ray.get(board.news.remote()):
+                if isinstance(news, PlacementGroup):  # removing it ends the workers, however we leave
+                    cleanup.callback(ray.util.remove_placement_group, news)
+                else:
+                    hear(news)
