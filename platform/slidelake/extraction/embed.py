@@ -157,7 +157,7 @@ def _embed(
         setup = Setup(extractors, tables, weights, resources.ray, any(remote.is_remote(task.job.uri) for task in tasks))
         embedded = run_tasks(store, tasks, setup, resources, limits, failures)
     if any(len(table.create().get_fragments()) > _MANY_FRAGMENTS for table in tables.values()):
-        log.info("Queries will be faster after `slidelake compact`.")
+        log.info("Commits and scans will be faster after `slidelake compact`.")
     return embedded
 
 
