@@ -40,14 +40,21 @@ def test_only_the_copies_of_dead_processes_are_swept(tmp_path, monkeypatch):
 
 
 @pytest.mark.cluster
-def test_slides_of_several_files_are_copied_whole_and_then_deleted(s3, lake, real_data, tmp_path):
+def test_a_copy_brings_a_slides_other_files_and_is_deleted(s3, tmp_path):
+    (tmp_path / "a b").mkdir()
+    for name in ("a b.mrxs", "a b/Data0000.dat", "another.svs"):
+        (tmp_path / name).write_text(name)
+    with remote.local_copy(f"{s3.upload(tmp_path, 'mirax')}/a b.mrxs") as copy:
+        assert sorted(it.read_text() for it in copy.parent.rglob("*.*")) == ["a b.mrxs", "a b/Data0000.dat"]
+    assert not copy.parent.exists()
+
+
+@pytest.mark.cluster
+def test_slides_of_several_files_are_found_and_their_changes_noticed(s3, lake, real_data, tmp_path):
     mirax_slide(tmp_path / "slides" / "a b.mrxs", tissue(512, 512), mpp=0.5)
     shutil.copytree(real_data / "slides" / "dicom_camelyon_jpeg", tmp_path / "slides" / "1.2.840")
     with pytest.raises(PartlyFailedError, match=r"several/1\.2\.840: at 28\.97 µm/px it is an overview"):
         lake.add_slides("c", uri := s3.upload(tmp_path / "slides", "several"))
-    with remote.local_copy(f"{uri}/a b.mrxs") as copy:
-        assert (copy.parent / "a b" / "Data0000.dat").exists()
-    assert not copy.parent.exists()
     s3.upload(mirax_slide(tmp_path / "other.mrxs", tissue(768, 512), mpp=0.5).with_suffix(""), "several/a b")
     assert lake.add_slides("c", f"{uri}/a b.mrxs") == {"changed (to be embedded again)": 1}
 

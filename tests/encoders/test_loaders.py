@@ -1,6 +1,7 @@
 """Each encoder, shrunk, against a reference that is built as its authors build it and saved as they publish it."""
 
 import re
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -65,6 +66,7 @@ def saved(content, folder, name):
 
 
 @torch.inference_mode()
+@mock.patch("slidelake.onednn._FEWEST_PRODUCTS", 0)  # or these shrunken layers would not reach oneDNN
 def assert_same_vectors(name, checkpoint, shrink, reference):
     encoder = ENCODERS[name]
     encoder = encoder.model_copy(update={"options": encoder.options | shrink, "weights": checkpoint})

@@ -65,14 +65,14 @@ def test_full_and_reduced_tiles_match_openslide(tmp_path, codec, tile):
     assert error(chunk.pixels, by_openslide(path, chunk.corners, 512)) < 1.5
 
 
-@pytest.mark.parametrize("mpp", [0.5, 0.25])
-def test_jpeg2000_with_subsampled_colours_as_aperio_scanners_write_it(tmp_path, mpp):
+@pytest.mark.parametrize(("mpp", "tolerance"), [(0.5, 2), (0.25, 2.5)])  # a reduced decode also sharpens
+def test_jpeg2000_with_subsampled_colours_as_aperio_scanners_write_it(tmp_path, mpp, tolerance):
     # tissue(64, 64) in YCbCr, through `opj_compress -F 64,64,3,8,u@1x1:2x1:2x1 -mct 0 -I -n 4 -r 4`
     tiles = iter(64 * [Path(__file__).with_name("synthetic-422.j2k").read_bytes()])
     layout = {"shape": (512, 512, 3), "dtype": "uint8", "tile": (64, 64), "compression": 33003, "photometric": "rgb"}
     tifffile.imwrite(tmp_path / "a.svs", tiles, **layout, description="Aperio", metadata=None)
     plan, chunk = read(tmp_path / "a.svs", mpp)
-    assert error(chunk.pixels, by_openslide(tmp_path / "a.svs", chunk.corners, plan.extent)) < 2.5
+    assert error(chunk.pixels, by_openslide(tmp_path / "a.svs", chunk.corners, plan.extent)) < tolerance
 
 
 @pytest.mark.parametrize("name", ["CMU-1-Small-Region.svs", "tcga-cr-7395-01a-01-ts1.svs"])
