@@ -108,7 +108,8 @@ class Configuration(Settings):
 def without_upsampling(settings: Mapping[str, Any], grid: Mapping[str, Mapping[str, Any]]) -> str | None:
     """The name of the configuration that differs in that alone. Settings are as `flat` gives them."""
     plain = {key: value for key, value in settings.items() if key not in Upsampling.model_fields}
-    return next((name for name, it in grid.items() if it == plain | {"upsampling": False}), None)
+    plain["upsampling"] = False
+    return next((name for name, it in grid.items() if it == plain), None)
 
 
 def known_settings() -> set[str]:
