@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 import slidelake
-from benchmarks.embed import random_state, square_slide, warm_engine
+from benchmarks.embed import random_state, square_slide, timed, warm_engine
 from benchmarks.slides import real_texture, write_slide
 from slidelake.embedding.job import Job
 from slidelake.encoders.catalogue import ENCODERS
@@ -42,7 +42,8 @@ def overhead(data, folder, rounds=5):
         return len(outcome.corners) / (time.perf_counter() - heard[0])
 
     def through_ray(cohort, number):
-        embedded = lake.embed(cohort, encoder.name, name=f"round{number}")
+        embedded, seconds = timed(lambda: lake.embed(cohort, encoder.name, name=f"round{number}"))
+        print(f"{seconds - embedded.seconds:.0f} s to start and stop", flush=True)
         return embedded.patches / embedded.seconds
 
     rates = np.array([[alone(), through_ray("one", it), through_ray("many", it)] for it in range(rounds)])
