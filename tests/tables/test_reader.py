@@ -89,6 +89,14 @@ def test_an_older_encoding_is_read_and_said_to_be_a_guess(tmp_path, caplog):
     assert "is not UTF-8" in caplog.text
 
 
+def test_any_other_encoding_can_be_named(tmp_path):
+    (path := tmp_path / "t.csv").write_bytes("id,site\n1,Казань\n".encode("cp1251"))
+    assert columns(read_table(path, encoding="cp1251"))["site"] == ["Казань"]
+    for wrong in ("utf-8", "no such encoding"):
+        with pytest.raises(InputError, match=f"t.csv cannot be read as {wrong}"):
+            read_table(path, encoding=wrong)
+
+
 def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path):
     assert columns(read(tmp_path, f"id,v\na,{'é' * 150}\n"))["v"] == ["é" * 150]
 

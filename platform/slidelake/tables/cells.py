@@ -21,10 +21,10 @@ _SAMPLED_ROWS = 200
 Row = list[str]
 
 
-def read_cells(path: Path, sheet: str | None) -> tuple[Row, list[Row]]:
+def read_cells(path: Path, sheet: str | None, encoding: str | None) -> tuple[Row, list[Row]]:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MB. Keep the columns and rows that you need.")
-    lines = _from_excel(path, sheet) if path.suffix.lower() in EXCEL_SUFFIXES else _from_text(path)
+    lines = _from_excel(path, sheet) if path.suffix.lower() in EXCEL_SUFFIXES else _from_text(path, encoding)
     rows = [(number, [cell.replace("\u00a0", " ").strip() for cell in row]) for number, row in enumerate(lines, 1)]
     rows = [(number, row) for number, row in rows if any(row)]
     if len(rows) < 2:
@@ -63,8 +63,13 @@ def _from_excel(path: Path, sheet: str | None) -> list[Row]:
     return [[cell or "" for cell in row] for row in zip(*(column.to_pylist() for column in columns), strict=True)]
 
 
-def _decode(path: Path) -> str:
+def _decode(path: Path, encoding: str | None) -> str:
     content = path.read_bytes()
+    if encoding:
+        try:
+            return content.decode(encoding).removeprefix("\ufeff")
+        except (LookupError, UnicodeError) as error:
+            raise InputError(f"{path} cannot be read as {encoding} ({error}). Check --encoding.") from None
     if 0 not in content[:4]:  # as UTF-16 would have
         with suppress(UnicodeDecodeError):  # a guess may prefer another encoding even for valid UTF-8
             return content.decode("utf-8-sig")
@@ -75,8 +80,8 @@ def _decode(path: Path) -> str:
     return str(guess)
 
 
-def _from_text(path: Path) -> list[Row]:
-    text = _decode(path)
+def _from_text(path: Path, encoding: str | None) -> list[Row]:
+    text = _decode(path, encoding)
     separator = max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:

@@ -51,9 +51,9 @@ class UserTable:
         return dict(zip(_unique(kept, reserved, self.path), (self.columns[name] for name in kept), strict=True))
 
 
-def read_table(path: Path, sheet: str | None = None) -> UserTable:
+def read_table(path: Path, sheet: str | None = None, *, encoding: str | None = None) -> UserTable:
     try:
-        return _from_parquet(path) if path.suffix.lower() == ".parquet" else _from_cells(path, sheet)
+        return _from_parquet(path) if path.suffix.lower() == ".parquet" else _from_cells(path, sheet, encoding)
     except (OSError, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path} cannot be read: {cause}. Check the path and the file.") from None
@@ -73,8 +73,8 @@ def _as_text(cell: object) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
 
 
-def _from_cells(path: Path, sheet: str | None) -> UserTable:
-    header, rows = read_cells(path, sheet)
+def _from_cells(path: Path, sheet: str | None, encoding: str | None) -> UserTable:
+    header, rows = read_cells(path, sheet, encoding)
     cells = [values.present([row[at] for row in rows]) for at in range(len(header))]
     used = [at for at, name in enumerate(header) if name or any(cells[at])]
     names = _unique([" ".join(header[at].split()) or f"column_{at + 1}" for at in used], (), path)
