@@ -34,7 +34,14 @@ class LabelsAdded:
 
 
 def add_labels(
-    store: Store, cohort: str, path: Path, *, id_column: str | None, sheet: str | None, name: str | None
+    store: Store,
+    cohort: str,
+    path: Path,
+    *,
+    id_column: str | None,
+    sheet: str | None,
+    name: str | None,
+    overrule: bool = False,
 ) -> LabelsAdded:
     table = read_table(path, sheet)
     patients = patients_by_cohort(store).get(cohort, Patients([]))
@@ -45,7 +52,7 @@ def add_labels(
     columns = {"patient": pa.array(identifiers, pa.string()).take(kept)}
     columns |= table.take(kept).others({key}, reserved={"cohort", "patient"})
     source = name or path.name + (f" [{sheet.casefold()}]" if sheet else "")
-    put_sheet(store, Sheet(cohort, "labels", source, pa.table(columns)))
+    put_sheet(store, Sheet(cohort, "labels", source, pa.table(columns), overrule))
 
     _warn_of_mixed_types(store, columns)
 

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from slidelake import remote
 from slidelake.errors import SlideError
+from slidelake.slides.names import PICTURE_SUFFIXES, SLIDE_SUFFIXES
 
-SLIDE_SUFFIXES = {".svs", ".tif", ".tiff", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"}
-PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg"}
 _SAMPLES, _SAMPLE_BYTES = 16, 16_384
 _MISSING = "the file is not there. Run add-slides on the folder that now holds it, with its manifest if it has one"
 

@@ -1,7 +1,16 @@
-"""What TCGA and CPTAC names say about a slide, a sample or a patient."""
+"""A slide's name, and what TCGA and CPTAC names say about a slide, a sample or a patient."""
 
+import os
 import re
 from dataclasses import dataclass
+
+SLIDE_SUFFIXES = {".svs", ".tif", ".tiff", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"}
+PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg"}
+FEATURE_SUFFIXES = (".h5", ".hdf5", ".parquet", ".pt")
+# Tables name these too, though a search of a folder does not take them.
+_OTHER_SUFFIXES = {".ome", ".btf", ".tf2", ".tf8", ".qptiff", ".dcm", ".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc"}
+_OTHER_SUFFIXES |= {".jp2", ".bmp", ".webp", ".zarr", ".npy", ".npz", ".pth", ".pkl"}
+_SUFFIXES = {*SLIDE_SUFFIXES, *PICTURE_SUFFIXES, *FEATURE_SUFFIXES, *_OTHER_SUFFIXES}
 
 _TCGA = re.compile(
     r"(?P<patient>TCGA-(?P<site>\w\w)-\w{4})(?![A-Z0-9])"
@@ -16,6 +25,16 @@ class Barcode:
     sample_type: str | None = None
     preparation: str | None = None
     site: str | None = None
+
+
+def slide_name(file: str | os.PathLike[str]) -> str:
+    """The name in a path to a slide or to its features. Only known extensions go, as `H21-100.A1` is a name."""
+    name = os.fspath(file).rpartition("/")[2]
+    while True:
+        stem, _, suffix = name.rpartition(".")
+        if not stem or f".{suffix.lower()}" not in _SUFFIXES:
+            return name
+        name = stem
 
 
 def parse_barcode(name: str) -> Barcode | None:

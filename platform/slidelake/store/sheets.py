@@ -1,6 +1,7 @@
 """Users' own tables. Their columns are arbitrary, so each is kept whole, as Parquet, in one row."""
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,9 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from slidelake.store.identity import KeyedBy, Patients
 from slidelake.store.store import Store
 
 Kind = Literal["labels", "manifest"]
+
+_NOTES_KEY = b"slidelake_sheet"
 
 
 @dataclass(frozen=True)
@@ -19,15 +23,27 @@ class Sheet:
     kind: Kind
     source: str
     rows: pa.Table
-    """The first column is `patient` for labels, and `slide` for a manifest."""
+    """The first column is `slide` for a manifest. For labels it is `patient`: identifiers, for `row_patients`."""
+    overrules: bool = False
+    """Whether its values stand where other tables disagree."""
+    keyed_by: KeyedBy | None = None
+    origin: str | None = None
+    """The file that it was read from. Early lakes recorded neither this nor `keyed_by`."""
 
 
-def decode(row: Mapping[str, Any]) -> Sheet:
-    return Sheet(row["cohort"], row["kind"], row["source"], pq.ParquetFile(pa.BufferReader(row["parquet"])).read())
+def decode(row: Mapping[str, Any], columns: Callable[[str], bool] | None = None) -> Sheet:
+    """With `columns`, only the first column and those whose names it accepts are read."""
+    file = pq.ParquetFile(pa.BufferReader(row["parquet"]))
+    schema = file.schema_arrow
+    first, *others = schema.names
+    rows = file.read([first, *filter(columns, others)] if columns else None)
+    notes = json.loads((schema.metadata or {}).get(_NOTES_KEY, "{}"))
+    return Sheet(row["cohort"], row["kind"], row["source"], rows.replace_schema_metadata(), **notes)
 
 
 def encode(sheet: Sheet) -> dict[str, Any]:
-    pq.write_table(sheet.rows, sink := pa.BufferOutputStream())
+    sink = pa.BufferOutputStream()
+    pq.write_table(sheet.rows, sink)
     return {
         "cohort": sheet.cohort,
         "kind": sheet.kind,
@@ -36,8 +52,8 @@ def encode(sheet: Sheet) -> dict[str, Any]:
     }
 
 
-def read_sheets(store: Store, kind: Kind) -> list[Sheet]:
-    return [decode(row) for row in store["sheets"].read().filter(pc.field("kind") == kind).to_pylist()]
+def read_sheets(store: Store, kind: Kind, columns: Callable[[str], bool] | None = None) -> list[Sheet]:
+    return [decode(row, columns) for row in store["sheets"].read().filter(pc.field("kind") == kind).to_pylist()]
 
 
 def put_sheet(store: Store, sheet: Sheet) -> None:
@@ -49,27 +65,12 @@ def put_sheet(store: Store, sheet: Sheet) -> None:
     table.change(lambda rows: pa.concat_tables([rows.filter(~same), table.rows([row])]))
 
 
-class Patients:
-    """Which patient an identifier in a table means: by name, by name in another case, or by a slide's name."""
-
-    def __init__(self, slides: Iterable[Mapping[str, Any]]) -> None:
-        self.names: set[str] = set()
-        by_name: dict[str, set[str]] = {}
-        by_slide: dict[str, set[str]] = {}
-        for slide in slides:
-            self.names.add(slide["patient"])
-            by_name.setdefault(slide["patient"].casefold(), set()).add(slide["patient"])
-            by_slide.setdefault(slide["slide"].casefold(), set()).add(slide["patient"])
-        self._aliases = {alias: min(names) for alias, names in (by_slide | by_name).items() if len(names) == 1}
-
-    def find(self, identifier: str) -> str:
-        """The patient meant or, where the cohort has none such, the identifier as it is."""
-        if identifier in self.names:
-            return identifier
-        alias = identifier.casefold()
-        stem, _, suffix = alias.rpartition(".")
-        from_file = self._aliases.get(stem.removesuffix(".ome")) if suffix[:1].isalpha() else None
-        return self._aliases.get(alias) or from_file or identifier
+def row_patients(sheet: Sheet, patients: Patients) -> list[str | None]:
+    """The patient of each row of a label table, who need not be in the cohort. None where that would be a guess."""
+    identifiers = sheet.rows.column(0).to_pylist()
+    if sheet.keyed_by is None:
+        return [patients.find(identifier) for identifier in identifiers]
+    return patients.of_column(identifiers, sheet.keyed_by)
 
 
 def patients_by_cohort(store: Store) -> dict[str, Patients]:
