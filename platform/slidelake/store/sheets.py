@@ -15,6 +15,7 @@ from slidelake.store.store import Store
 Kind = Literal["labels", "manifest"]
 
 _NOTES_KEY = b"slidelake_sheet"
+_NOTES = ("overrules", "keyed_by", "origin")
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ def decode(row: Mapping[str, Any], columns: Callable[[str], bool] | None = None)
 
 
 def encode(sheet: Sheet) -> dict[str, Any]:
+    notes = json.dumps({name: getattr(sheet, name) for name in _NOTES})
     sink = pa.BufferOutputStream()
-    pq.write_table(sheet.rows, sink)
+    pq.write_table(sheet.rows.replace_schema_metadata({_NOTES_KEY: notes}), sink, write_statistics=False)
     return {
         "cohort": sheet.cohort,
         "kind": sheet.kind,
