@@ -113,6 +113,7 @@ def anonymous(member):
 
 def main():
     ROOT.mkdir()
+    os.chdir(ROOT)  # MLflow records the working folder too
     write_encoder()
     write_inputs(np.random.default_rng(0))
     for path in ROOT.rglob("*"):
