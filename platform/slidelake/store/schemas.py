@@ -13,6 +13,8 @@ SLIDES = pa.schema(
     | {"sample_type": _TEXT, "preparation": _TEXT, "site": _TEXT, "excluded": _TEXT}
     | {"mpp_source": _TEXT, "stamp": _TEXT, "digest": _TEXT, "revision": _LONG}
 )
+FORMER_SLIDES = pa.schema(_SLIDE | {"revision": _LONG})
+PURGED = pa.schema(dict.fromkeys(["salt", "cohort_digest", "group", "digest"], _TEXT))
 SHEETS = pa.schema({"cohort": _TEXT, "kind": _TEXT, "source": _TEXT, "parquet": _BYTES})
 EXTRACTORS = pa.schema({"extractor": _TEXT, "dim": _INT, "imported": pa.bool_(), "record": _TEXT})
 FAILURES = pa.schema(_SLIDE | {"extractor": _TEXT, "revision": _LONG, "cause": _TEXT, "time": _TIME})
@@ -43,6 +45,8 @@ PATCH_SCORES = pa.schema(
 
 TABLES = {
     "slides": SLIDES,
+    "former_slides": FORMER_SLIDES,
+    "purged": PURGED,
     "sheets": SHEETS,
     "extractors": EXTRACTORS,
     "failures": FAILURES,

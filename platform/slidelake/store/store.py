@@ -22,6 +22,7 @@ Snapshot = dict[str, int]
 """The version of each table, by name."""
 
 _LONGEST_NAME = 100
+_UNSEEN_BY_SQL = ("fits", "former_slides", "purged")
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ class Store:
 
     def snapshot(self) -> Snapshot:
         """Of all that SQL can read."""
-        opened = ((table.name, table.open()) for table in self.tables() if table.name != "fits")
+        opened = ((table.name, table.open()) for table in self.tables() if table.name not in _UNSEEN_BY_SQL)
         return {name: dataset.version for name, dataset in opened if dataset is not None}
 
     def keep(self, snapshot: Snapshot) -> None:

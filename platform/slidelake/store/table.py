@@ -3,7 +3,7 @@
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -50,12 +50,12 @@ class Table:
         self._dataset = dataset
         return dataset
 
-    def create(self) -> lance.LanceDataset:
-        """Open the table, making it first if need be."""
+    def create(self, rows: pa.Table | None = None) -> lance.LanceDataset:
+        """Open the table, making it first if need be, with any `rows`."""
         if (dataset := self.open()) is None:
             self._require_writable()
             try:
-                lance.write_dataset(self.schema.empty_table(), self.uri, mode="create")
+                lance.write_dataset(rows or self.schema.empty_table(), self.uri, mode="create")
             except OSError:
                 if self.open() is None:  # otherwise another writer made it first
                     raise
@@ -68,6 +68,12 @@ class Table:
         if (dataset := self.open()) is None:
             return self.schema.empty_table().select(names)
         return dataset.to_table(columns=names, filter=where)
+
+    def versions(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """The rows of each version that has not been freed, oldest first."""
+        if (dataset := self.open()) is not None:
+            for version in dataset.versions():
+                yield dataset.checkout_version(version["version"]).to_table(columns=columns and list(columns))
 
     def rows(self, values: Iterable[Mapping[str, Any]]) -> pa.Table:
         return pa.Table.from_pylist(list(values), schema=self.schema)

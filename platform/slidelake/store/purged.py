@@ -1,0 +1,94 @@
+"""Who was purged, so that the next import does not bring them back. Only salted digests of names are kept."""
+
+import secrets
+from collections.abc import Collection, Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from slidelake.console import log
+from slidelake.errors import InputError, counted
+from slidelake.settings import digest
+from slidelake.store.store import Store
+
+Name = tuple[str, str]
+"""`patient` or `slide`, and the name."""
+
+
+class Purged:
+    """The purged patients and slides of one cohort."""
+
+    def __init__(self, store: Store, cohort: str) -> None:
+        self._cohort = cohort
+        rows = store["purged"].read()
+        self._salt = _salt(rows)
+        self._digests = set(rows.filter(pc.field("cohort_digest") == digest(self._salt, cohort))["digest"].to_pylist())
+        slides = store["slides"].read(["patient", "slide"], where=pc.field("cohort") == cohort)
+        self._present = {(kind, name) for kind in ("patient", "slide") for name in slides[kind].to_pylist()}
+
+    def __contains__(self, name: Name) -> bool:
+        """Case is ignored, unless the cohort has someone of exactly that name."""
+        if not self._digests or name in self._present:
+            return False
+        return _digest(self._salt, self._cohort, name) in self._digests
+
+    def has_slide(self, slide: str, patient: str) -> bool:
+        return ("slide", slide) in self or ("patient", patient) in self
+
+    def has_identifier(self, identifier: str) -> bool:
+        """For a row of a table, which may name a patient or a slide."""
+        if ("patient", identifier) in self._present:
+            return False
+        return any(self.has_slide(name, name) for name in {identifier, identifier.rpartition(".")[0]})
+
+    def report(self, count: int, noun: str) -> None:
+        if count:
+            log.warning(
+                "Skipped %s of what was purged from %s. To take it in again, run `slidelake readmit` first.",
+                counted(count, noun),
+                self._cohort,
+            )
+
+
+def record_purge(store: Store, cohort: str, groups: Iterable[Collection[Name]]) -> None:
+    """Each group is the names of one patient, or of one slide, and is readmitted as a whole."""
+    table, numbered = store["purged"], [(secrets.token_hex(8), names) for names in groups]
+
+    def add(rows: pa.Table) -> pa.Table:
+        salt = _salt(rows)
+        shared = {"salt": salt, "cohort_digest": digest(salt, cohort)}
+        added = table.rows(
+            shared | {"group": group, "digest": _digest(salt, cohort, name)}
+            for group, names in numbered
+            for name in names
+        )
+        return pa.concat_tables([rows, added]).sort_by("digest")  # the order of names would be a hint
+
+    table.change(add)
+
+
+def readmit(store: Store, cohort: str, names: Collection[Name] | None) -> None:
+    """Let these names, or with None the whole cohort, be added again."""
+
+    def forget(rows: pa.Table) -> pa.Table:
+        salt = _salt(rows)
+        own = rows.filter(pc.field("cohort_digest") == digest(salt, cohort))
+        if not own.num_rows:
+            raise InputError(f"Nothing that was purged from {cohort!r} is being kept out. Check the cohort's name.")
+        groups = own["group"].to_pylist() if names is None else []
+        for kind, name in names or ():
+            found = own.filter(pc.field("digest") == _digest(salt, cohort, (kind, name)))
+            if not found.num_rows:
+                raise InputError(f"No {kind} {name!r} is being kept out of {cohort}. Check the name.")
+            groups += found["group"].to_pylist()
+        return rows.filter(~pc.field("group").isin(groups))
+
+    store["purged"].change(forget)
+
+
+def _salt(rows: pa.Table) -> str:
+    return rows["salt"][0].as_py() if rows.num_rows else secrets.token_hex(16)
+
+
+def _digest(salt: str, cohort: str, name: Name) -> str:
+    return digest(salt, cohort, name[0], name[1].casefold())
