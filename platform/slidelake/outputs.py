@@ -12,6 +12,7 @@ from slidelake.errors import InputError
 from slidelake.settings import digest
 
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
+_FORMULA = re.compile(r"'*[-=+@\t\r]")  # with apostrophes too, so that the one that we add can be told from a user's
 
 
 @contextmanager
@@ -38,9 +39,17 @@ def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:
-        risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{value}" if risky and not _NUMBER.fullmatch(value) else value
+        return f"'{value}" if isinstance(value, str) and _is_risky(value) else value
 
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(map(cell, header))
     writer.writerows(map(cell, row) for row in rows)
+
+
+def unescaped(cell: str) -> str:
+    """A cell without the apostrophe that `write_csv` gave it."""
+    return cell[1:] if cell.startswith("'") and _is_risky(cell[1:]) else cell
+
+
+def _is_risky(text: str) -> bool:
+    return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)
