@@ -16,6 +16,7 @@ class SlideState(NamedTuple):
     patient: str
     slide: str
     revision: int | None
+    digest: str | None
 
 
 def change_catalogue(store: Store, edit: Callable[[pa.Table], pa.Table]) -> None:

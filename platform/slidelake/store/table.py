@@ -64,16 +64,25 @@ class Table:
         return dataset
 
     def read(self, columns: Sequence[str] | None = None, where: pc.Expression | None = None) -> pa.Table:
-        names = list(columns or self.schema.names)
         if (dataset := self.open()) is None:
-            return self.schema.empty_table().select(names)
-        return dataset.to_table(columns=names, filter=where)
+            return self.schema.empty_table().select(columns or self.schema.names)
+        return self._read(dataset, columns, where)
+
+    def _read(
+        self, dataset: lance.LanceDataset, columns: Sequence[str] | None = None, where: pc.Expression | None = None
+    ) -> pa.Table:
+        """A column that is newer than the table is NULL."""
+        names, stored = list(columns or self.schema.names), dataset.schema.names
+        rows = dataset.to_table(columns=[name for name in names if name in stored], filter=where)
+        for field in (self.schema.field(name) for name in names if name not in stored):
+            rows = rows.append_column(field, pa.nulls(len(rows), field.type))
+        return rows.select(names)
 
     def versions(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """The rows of each version that has not been freed, oldest first."""
         if (dataset := self.open()) is not None:
             for version in dataset.versions():
-                yield dataset.checkout_version(version["version"]).to_table(columns=columns and list(columns))
+                yield self._read(dataset.checkout_version(version["version"]), columns)
 
     def rows(self, values: Iterable[Mapping[str, Any]]) -> pa.Table:
         return pa.Table.from_pylist(list(values), schema=self.schema)
@@ -87,7 +96,7 @@ class Table:
         """Replace all the rows of a small table with `edit` of them. `edit` runs again if another writer won."""
 
         def plan(dataset: lance.LanceDataset) -> lance.LanceOperation.BaseOperation | None:
-            before = dataset.to_table()
+            before = self._read(dataset)
             after = edit(before).cast(self.schema)
             if after.equals(before):
                 return None
