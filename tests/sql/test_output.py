@@ -29,6 +29,37 @@ def test_json_keeps_large_integers_and_repeated_names(cli):
     assert list(json.loads(printed)[0].values()) == [9007199254740993, 2]
 
 
+@pytest.mark.parametrize(
+    ("value", "printed"),
+    [
+        ("'infinity'::DATE", "infinity"),
+        ("'-infinity'::TIMESTAMPTZ", "-infinity"),
+        ("'infinity'::TIMESTAMP_NS", "infinity"),
+        ("DATE '12000-01-01'", "12000-01-01"),
+        ("TIME '24:00:00'", "24:00:00"),
+        ("INTERVAL 3 DAY", "3 days"),
+        ("{last: ['infinity'::DATE], n: 1}", {"last": ["infinity"], "n": 1}),
+        ("(1, 'infinity'::DATE)", {"element1": 1, "element2": "infinity"}),
+        ("MAP {'infinity'::DATE: 'nan'::DOUBLE}", [["infinity", None]]),
+    ],
+)
+def test_values_that_python_lacks_are_printed(cli, value, printed):
+    assert json.loads(cli("sql", f"SELECT {value} AS v", "--format", "json").out) == [{"v": printed}]
+
+
+def test_every_type_of_duckdb_is_printed(cli):
+    assert [cli("sql", "FROM test_all_types()", "--format", kind).status for kind in ("table", "csv")] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["SELECT INTERVAL 3 DAY", "--out", "v.parquet"], "Cast it"), (["SELECT 'K\udcf6ln'"], "not UTF-8")],
+)
+def test_what_cannot_be_written_is_explained(cli, arguments, cause):
+    status, _, messages = cli("sql", *arguments)
+    assert (status, cause in messages) == (2, True)
+
+
 def test_a_file_takes_its_format_from_its_name(cli):
     assert cli("sql", "FROM embeddings_e WHERE patch < $n::INT", "n=2", "--out", "new/v.parquet").status == 0
     assert pq.read_table("new/v.parquet")["embedding"].to_pylist() == vectors_of("p1_a")[:2].tolist()

@@ -6,9 +6,10 @@ import io
 import itertools
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
@@ -41,18 +42,34 @@ def write(result: Any, format: Format | None = None, out: Path | None = None) ->
 
     from slidelake.outputs import replacing
     from slidelake.sql.failure import sql_errors
+    from slidelake.sql.printable import printable
 
     format = format or (Format.__members__.get(out.suffix[1:].lower(), Format.csv) if out else Format.table)
     if format == Format.parquet and not out and sys.stdout.isatty():
         raise InputError("Parquet is not for a terminal. Give --out FILE.")
-    with sql_errors(), ExitStack() as files:
-        reader = result.to_reader(_BATCH_ROWS) if isinstance(result, pa.Table) else result.to_arrow_reader(_BATCH_ROWS)
-        file = sys.stdout
-        if isinstance(file, io.TextIOWrapper):  # a batch job's locale may be ASCII
-            file.reconfigure(encoding="utf-8")
+    with sql_errors(), ExitStack() as stack:
+        if isinstance(result, pa.Table):
+            reader = result.to_reader(_BATCH_ROWS)
+        else:
+            reader = (result if format == Format.parquet else printable(result)).to_arrow_reader(_BATCH_ROWS)
+        stack.enter_context(reader)  # closing it ends a query that has more rows than are wanted
         if out:
-            file = files.enter_context(files.enter_context(replacing(out)).open("w", newline="", encoding="utf-8"))
+            file = stack.enter_context(stack.enter_context(replacing(out)).open("w", newline="", encoding="utf-8"))
+        else:
+            file = stack.enter_context(_standard_output())
         _write(reader.schema, _batches(reader), format, file)
+
+
+@contextmanager
+def _standard_output() -> Iterator[Any]:
+    """A reader that stops early, as `head` does, has what it wanted: that is no failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        yield sys.stdout
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
 
 
 def _batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
@@ -62,21 +79,29 @@ def _batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
         raise InputError(f"The query failed. {error}") from None
 
 
-def _write(schema: pa.Schema, batches: Iterator[pa.RecordBatch], format: Format, file: Any) -> None:
+def _write_parquet(schema: pa.Schema, batches: Iterator[pa.RecordBatch], file: Any) -> None:
     import pyarrow.parquet as pq
 
+    try:
+        writer = pq.ParquetWriter(file.buffer, schema)
+    except NotImplementedError as error:
+        raise InputError(f"Parquet cannot hold one of the columns ({error}). Cast it, as in ::TEXT.") from None
+    with writer:
+        for batch in batches:
+            writer.write(batch)
+
+
+def _write(schema: pa.Schema, batches: Iterator[pa.RecordBatch], format: Format, file: Any) -> None:
     from slidelake.outputs import write_csv
 
     rows = (row for batch in batches for row in zip(*(column.to_pylist() for column in batch.columns), strict=True))
     if format == Format.parquet:
-        with pq.ParquetWriter(file.buffer, schema) as writer:
-            for batch in batches:
-                writer.write(batch)
+        _write_parquet(schema, batches, file)
     elif format == Format.csv:
         write_csv(file, schema.names, rows)
     elif format == Format.json:
         file.write("[")
-        names = [f"{name}_{at + 1}" if name in schema.names[:at] else name for at, name in enumerate(schema.names)]
+        names = _keys(schema.names)
         for number, row in enumerate(rows):
             record = _finite(dict(zip(names, row, strict=True)))
             file.write(("," if number else "") + "\n" + json.dumps(record, default=_plain, ensure_ascii=False))
@@ -85,6 +110,16 @@ def _write(schema: pa.Schema, batches: Iterator[pa.RecordBatch], format: Format,
         file.write(_aligned(schema.names, itertools.islice(rows, _SHOWN_ROWS)))
         if next(rows, None):
             print(f"Only the first {_SHOWN_ROWS:,} rows are shown. For all, give --format csv.", file=sys.stderr)
+
+
+def _keys(names: list[str]) -> list[str]:
+    """A name that is repeated gets its column's number."""
+    keys: dict[str, None] = {}
+    for number, name in enumerate(names, 1):
+        while name in keys:
+            name += f"_{number}"
+        keys[name] = None
+    return list(keys)
 
 
 def _plain(value: Any) -> Any:
@@ -97,7 +132,7 @@ def _finite(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 

@@ -14,3 +14,5 @@ def sql_errors(source: str = "The query") -> Iterator[None]:
         yield
     except duckdb.Error as error:
         raise InputError(f"{source} failed. {error}") from None
+    except UnicodeEncodeError:  # how Python passes on a command line's bytes that are not UTF-8
+        raise InputError(f"{source} is not UTF-8. Type its accented letters again, in a UTF-8 terminal.") from None

@@ -8,14 +8,17 @@ import pyarrow as pa
 
 from slidelake.sql import stream
 from slidelake.sql.labels import define_disputes, define_labels
+from slidelake.sql.source import Source
 from slidelake.sql.text import literal
 from slidelake.store.sheets import read_sheets
 from slidelake.store.store import Store, StoredExtractor
 
 Connection = duckdb.DuckDBPyConnection
-Definition = Callable[[Connection, Store], str | pa.Table | stream.Stream]
+Definition = Callable[[Connection, Store], str | pa.Table | Source]
 """Gives a relation as SQL or as Arrow data."""
 
+_INTERNAL = ("stamp", "digest", "revision", "whole_digest", "feature_folders")
+"""Columns of the stored slides that SQL does not show."""
 _LATEST_RUNS = "(SELECT arg_max(run, time) FROM _runs GROUP BY study)"
 
 
@@ -59,13 +62,14 @@ def _embedded(store: Store) -> pa.Table:
 
 
 def _slides(connection: Connection, store: Store) -> str:
-    connection.register("_slides", store["slides"].read())
+    slides = store["slides"].read()
+    connection.register("_slides", slides.select([name for name in slides.column_names if name not in _INTERNAL]))
     parts = ["SELECT ''::TEXT cohort, ''::TEXT slide WHERE false"]
     for number, sheet in enumerate(read_sheets(store, "manifest")):
         connection.register(f"_manifest_{number}", sheet.rows)
         parts.append(f"SELECT {literal(sheet.cohort)} cohort, * FROM _manifest_{number}")
     manifests = " UNION ALL BY NAME ".join(parts)
-    return f"SELECT * EXCLUDE (stamp, digest, revision) FROM _slides LEFT JOIN ({manifests}) USING (cohort, slide)"
+    return f"FROM _slides LEFT JOIN ({manifests}) USING (cohort, slide)"
 
 
 def _extractors(_: Connection, store: Store) -> pa.Table:
@@ -123,10 +127,12 @@ _FIXED: dict[str, Definition] = {
     "patch_scores": _over(
         """SELECT study, cohort, patient, slide, extractor,
             unnest(patch) AS patch, unnest(score) AS score, unnest(attention) AS attention FROM (
-            FROM _patch_scores SEMI JOIN _embedded USING (cohort, patient, slide, extractor, revision)
+            FROM _patch_scores s SEMI JOIN _embedded USING (cohort, patient, slide, extractor, revision)
+            WHERE NOT EXISTS (FROM _runs r WHERE r.study = s.study AND r.time > s.time)  -- its model was replaced
             QUALIFY time = max(time) OVER (PARTITION BY study, cohort, slide)
         )""",
         "patch_scores",
         "embedded",
+        "runs",
     ),
 }

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,12 +13,11 @@ import pyarrow.compute as pc
 import pyarrow.dataset
 from pyarrow import fs
 
+from slidelake.sql.source import Source
 from slidelake.store.ledger import Entry
 from slidelake.store.schemas import PATCHES
 from slidelake.store.store import Contents
 from slidelake.store.vectors import as_matrix
-
-Scan = Callable[[Contents, list[str], pc.Expression | None], Iterable[pa.Table | pa.RecordBatch]]
 
 _NAMES = list(PATCHES)[: PATCHES.get_field_index("patch")]
 _PATCH = list(PATCHES)[: PATCHES.get_field_index("revision")]
@@ -26,36 +25,23 @@ _BATCH_BYTES = 16 << 20
 _SLIDES_PER_BATCH = 64
 
 
-class Stream(pyarrow.dataset.Dataset):
-    """DuckDB refuses float16, but hands any Arrow dataset the columns and the filter that it wants."""
+def patches(extractors: Sequence[Contents]) -> Source:
+    def scan(columns: list[str], where: pc.Expression | None) -> Iterator[pa.Table | pa.RecordBatch]:
+        for contents in extractors:
+            yield from _scan_patches(contents, columns, where)
 
-    def __init__(self, extractors: Sequence[Contents], fields: Sequence[pa.Field], scan: Scan) -> None:
-        self._extractors, self._schema, self._scan = extractors, pa.schema(fields), scan
-
-    @property
-    def schema(self) -> pa.Schema:
-        return self._schema
-
-    def scanner(
-        self, columns: Sequence[str] | None = None, filter: pc.Expression | None = None, **_: Any
-    ) -> pyarrow.dataset.Scanner:
-        schema = pa.schema([self.schema.field(name) for name in columns or self.schema.names])
-        parts = (part for contents in self._extractors for part in self._scan(contents, schema.names, filter))
-        batches = (batch for part in parts for batch in pa.table(part).cast(schema).to_batches())
-        return pyarrow.dataset.Scanner.from_batches(batches, schema=schema)
+    return Source(_PATCH, scan)
 
 
-def patches(extractors: Sequence[Contents]) -> Stream:
-    return Stream(extractors, _PATCH, _scan_patches)
+def embeddings(contents: Contents) -> Source:
+    """DuckDB refuses float16, so it is shown float32."""
+    return Source([*_PATCH, _vector(contents)], functools.partial(_scan_patches, contents))
 
 
-def embeddings(contents: Contents) -> Stream:
-    return Stream([contents], [*_PATCH, _vector(contents)], _scan_patches)
-
-
-def means(contents: Contents) -> Stream:
+def means(contents: Contents) -> Source:
     """A row per slide. Unnesting vectors to average them in SQL would take minutes."""
-    return Stream([contents], [*_NAMES, pa.field("patches", pa.int64()), _vector(contents)], _scan_means)
+    fields = [*_NAMES, pa.field("patches", pa.int64()), _vector(contents)]
+    return Source(fields, functools.partial(_scan_means, contents))
 
 
 def _vector(contents: Contents) -> pa.Field:
