@@ -22,9 +22,11 @@ def add_run(store, run, day, predictions, metrics):
     named = {"run": run, "study": "s", "population": "all", "split": "test", "cohort": "c", "model": "m"}
     guesses = [dict(zip(["configuration", "patient", "target", "prediction"], it, strict=True)) for it in predictions]
     scores = [dict(zip(["configuration", "metric", "scope", "value"], it, strict=True)) for it in metrics]
+    rolls = {"test": {"left_out": {"no target": [["c", f"{run} one"]]}}, "away": {"left_out": {}}}
+    record = {"main_metric": "r", "populations": {'all "of" them': {"rolls": rolls}}}
     runs.commit_run(
         store,
-        runs.Run(run, "s", datetime.datetime(2020, 1, day, tzinfo=datetime.UTC), run, {"main_metric": "r"}),
+        runs.Run(run, "s", datetime.datetime(2020, 1, day, tzinfo=datetime.UTC), run, record),
         store["predictions"].rows(named | row for row in guesses),
         store["metrics"].rows(named | row for row in scores),
     )
@@ -91,6 +93,7 @@ ANSWERS = [
     ("label_distribution", {"patients": targets([5, 5]), "bins": 2}, "before, added", [(2, 0), (0, 0)]),
     ("leaderboard", {"study": "s"}, "configuration, value", [("b", 0.6), ("a", 0.2)]),
     ("leaderboard", {"study": "s", "metric": "rmse"}, "configuration, value", [("a", 1), ("b", 4)]),
+    ("left_out", {"study": "s"}, "*", [('all "of" them', "test", "c", "new one", "no target")]),
     ("mean_embeddings", E | {"cohort": "c"}, "patient, embedding", [("p1", [3, 1]), ("p2", [2, 1]), ("p3", [2, 0.5])]),
     (
         "outlying_slides",

@@ -97,14 +97,17 @@ def call_population(session: Session, study: Study, name: str) -> Population:
     external = {}
     for split, sql in study.external.items():
         # With the training data's classes or times, unless a horizon has turned one task into another.
+        task = own.task if type(own.task) is type(study.task) else study.task
         with about(split):
-            external[split] = _call(session, sql, own.task if type(own.task) is type(study.task) else study.task, None)
+            external[split] = _call(session, sql, task, study, external=True)
     condition, notes = study.slides, []
     outside = {cohort for roll in external.values() for cohort, _ in roll.targets} - {it for it, _ in own.targets}
     # CPTAC's names, for one, do not tell a slide's preparation.
     for cohort in sorted(outside & _undecided_cohorts(session, study)):
         condition = f"({condition}\n) OR (cohort = {literal(cohort)} AND {NOT_NORMAL})"
-        notes.append(f"No slide of {cohort} is known to meet or fail `{study.slides}`: all but normal tissue count")
+        notes.append(
+            f"No slide of {cohort} is known to meet or fail the `slides` condition: all but normal tissue count"
+        )
     return Population(name, own, external, condition, notes)
 
 
@@ -116,9 +119,9 @@ def _undecided_cohorts(session: Session, study: Study) -> set[str]:
         raise InputError(f"slides in {study.name}: {error}") from None
 
 
-def _call(session: Session, sql: str, task: Task, design: Study | None) -> Roll:
-    split_column = design.split.lower() if design and isinstance(design.split, str) else None
-    group_column = design.group_by.lower() if design and design.group_by else None
+def _call(session: Session, sql: str, task: Task, study: Study, *, external: bool = False) -> Roll:
+    split_column = study.split.lower() if isinstance(study.split, str) and not external else None
+    group_column = study.group_by.lower() if study.group_by else None
     rows = _rows(session, sql, [*_USED_COLUMNS, split_column, group_column])
     if split_column and split_column not in rows.column_names:
         raise InputError(f"it gives no column {split_column}, which `split` names. Select it")
@@ -142,6 +145,9 @@ def _call(session: Session, sql: str, task: Task, design: Study | None) -> Roll:
         _require(roll, roll.given_split, split_column)
     if group_column:
         roll.groups = _groups(session, rows, group_column)
+    if group_column and not external:
+        if not roll.groups:
+            raise InputError(f"neither the query, labels nor slides gives them a {group_column}. Check group_by")
         _require(roll, roll.groups, group_column)
     roll.require_patients()
     return roll
@@ -173,7 +179,7 @@ def _groups(session: Session, rows: pa.Table, column: str) -> dict[PatientKey, l
             listed = {(cohort, patient): values for cohort, patient, values in found.fetchall()}
             if listed.keys() & set(zip(rows["cohort"].to_pylist(), rows["patient"].to_pylist(), strict=True)):
                 return listed
-    raise InputError(f"neither the query, labels nor slides gives them a {column}. Check group_by")
+    return {}
 
 
 def chosen_slides(session: Session, population: Population) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ import charset_normalizer
 
 from slidelake.console import log
 from slidelake.errors import InputError
+from slidelake.outputs import unescaped
 
 EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 MAX_BYTES = 200 << 20
@@ -85,7 +86,7 @@ def _from_text(path: Path, encoding: str | None) -> list[Row]:
     separator = max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:
-        rows = list(reader)
+        rows = [list(map(unescaped, row)) for row in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
     for number, row in enumerate(rows, 1):
