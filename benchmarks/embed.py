@@ -50,7 +50,8 @@ def model_only(runner, patches):
 
 def square_slide(path, data, side, *, codec="jpeg-ycbcr", tile=240):
     """At 40×, with `side` × `side` patches, all tissue."""
-    return write_slide(path, real_texture(data, tile=tile), size=(512 * side,) * 2, tile=tile, codec=codec)
+    texture = real_texture(data, tile=tile)
+    return write_slide(path, texture, size=(512 * side,) * 2, tile=tile, codec=codec, small=False)
 
 
 def main():

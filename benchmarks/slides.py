@@ -40,25 +40,32 @@ def real_texture(data, *, tile):
     return np.pad(part, [(0, 4 * tile), (0, 4 * tile), (0, 0)], mode="symmetric")
 
 
-def write_slide(path, picture, *, size=None, mpp=0.25, tile=240, codec="jpeg-ycbcr", levels=(1, 4, 16)):
-    """An Aperio pyramid of `size`, (width, height). Repeated tiles are stored once, so any size takes a few MB."""
+def write_slide(path, picture, *, size=None, mpp=0.25, tile=240, codec="jpeg-ycbcr", levels=(1, 4, 16), small=True):
+    """An Aperio pyramid of `size`, (width, height).
+
+    If `small`, repeated tiles are stored once, so any size takes a few MB. Otherwise it is laid out as a scanner's.
+    """
     width, height = size or picture.shape[1::-1]
     encode, tags = CODECS[codec]
     description = f"Aperio synthetic {path.stem}" + (f"|MPP = {mpp}" if mpp else "")
     firsts = []
     with tifffile.TiffWriter(path) as tiff:
         for level in levels:
-            small = cv2.resize(picture, None, fx=1 / level, fy=1 / level, interpolation=cv2.INTER_AREA)
+            reduced = cv2.resize(picture, None, fx=1 / level, fy=1 / level, interpolation=cv2.INTER_AREA)
             shape = (height // level, width // level, 3)
-            starts = [[start % small.shape[axis] for start in range(0, shape[axis], tile)] for axis in (0, 1)]
+            starts = [[start % reduced.shape[axis] for start in range(0, shape[axis], tile)] for axis in (0, 1)]
             seen = {}
             firsts.append([seen.setdefault(start, at) for at, start in enumerate(itertools.product(*starts))])
-            wrapped = np.pad(small, [(0, tile), (0, tile), (0, 0)], mode="wrap")
+            wrapped = np.pad(reduced, [(0, tile), (0, tile), (0, 0)], mode="wrap")
             tiles = [b"\0"] * len(firsts[-1])
             for (y, x), at in seen.items():
                 tiles[at] = encode(wrapped[y : y + tile, x : x + tile].copy())
+            if not small:
+                tiles = [tiles[first] for first in firsts[-1]]
             layout = {"shape": shape, "dtype": "uint8", "tile": (tile, tile), "photometric": "rgb"}
             tiff.write(iter(tiles), **layout, **tags, description=description, metadata=None)
+    if not small:
+        return path
     with tifffile.TiffFile(path, mode="r+") as tiff:
         for page, first in zip(list(tiff.pages), firsts, strict=True):
             for name in ("TileOffsets", "TileByteCounts"):

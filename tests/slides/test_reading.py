@@ -21,6 +21,7 @@ from slidelake.slides.plan import PatchReader, plan_patches
 from slidelake.slides.recipe import Tiling
 from slidelake.slides.regions import RegionLayer
 from slidelake.slides.slide import open_slide
+from slidelake.slides.strips import StripReader
 from slidelake.slides.tiles import TileLayer
 from tests.slides.mirax import mirax_slide
 from tests.slides.pictures import damage, leica_slide, small_slide, tissue
@@ -109,11 +110,12 @@ def test_any_squares_are_cut_exactly_and_white_beyond_the_edge(lossless, corners
     np.testing.assert_array_equal(squares, crops(padded, corners, side))
 
 
-def test_overlapping_patches_decode_each_tile_once(tmp_path, monkeypatch):
-    decoded, decode = [], TileLayer._decode
-    with open_slide(small_slide(tmp_path / "a.svs")) as slide:
+@pytest.mark.parametrize("codec", ["jpeg-ycbcr", "jpeg-rgb"])
+def test_overlapping_patches_decode_each_tile_once(tmp_path, monkeypatch, codec):
+    decoded, read_tiles = [], StripReader._read
+    with open_slide(small_slide(tmp_path / "a.svs", codec=codec)) as slide:
         plan = plan_patches(slide, 0.5, Tiling(overlap=0.75))
-        monkeypatch.setattr(TileLayer, "_decode", lambda self, index: decoded.append(index) or decode(self, index))
+        monkeypatch.setattr(StripReader, "_read", lambda self, tiles: decoded.extend(tiles) or read_tiles(self, tiles))
         reader = PatchReader(plan)
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(reader, [slice(at, at + 2) for at in range(0, len(plan.corners), 2)]))
@@ -221,7 +223,7 @@ def test_tiles_that_were_never_scanned_are_white(tmp_path):
     np.testing.assert_array_equal(chunk.pixels[:2], [PICTURE[:256, :256], np.full((256, 256, 3), 255)])
 
 
-@pytest.mark.parametrize("codec", ["jpeg-ycbcr", "jpeg2000-rgb", "deflate"])
+@pytest.mark.parametrize("codec", ["jpeg-ycbcr", "jpeg-rgb", "jpeg2000-rgb", "deflate"])
 def test_a_bad_tile_costs_the_patches_that_it_touches(tmp_path, codec):
     path = damage(write_slide(tmp_path / "a.svs", PICTURE, codec=codec, levels=(1,)), 2)  # x 480-720, y 0-240
     plan, chunk = read(path, 0.5, Tiling())

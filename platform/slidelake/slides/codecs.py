@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from typing import NamedTuple
 
 import cv2
 import imagecodecs
@@ -9,8 +10,15 @@ import numpy as np
 import simplejpeg
 from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TiffPage
 
-Decoder = Callable[[bytes, int], np.ndarray]
-"""From a stored tile or strip, and its number in the page, to its pixels."""
+from slidelake.slides import jpeg
+
+
+class Decoder(NamedTuple):
+    one: Callable[[bytes, int], np.ndarray]
+    """From a stored tile, and its number in the page, to its pixels."""
+    many: Callable[[list[bytes]], np.ndarray] | None = None
+    """From several tiles to the same pixels, from top to bottom, in one call. It raises ValueError where it cannot."""
+
 
 _APERIO_YCBCR = 33003
 _JPEG2000 = (_APERIO_YCBCR, 33005, 34712)
@@ -31,24 +39,27 @@ def decoders(page: TiffPage, sample: bytes, *, trust_jfif: bool) -> dict[int, De
         factors = [factor for factor in (1, 2, 4, 8) if page.tilewidth % factor == page.tilelength % factor == 0]
         if page.compression == COMPRESSION.JPEG:
             ycbcr = page.photometric == PHOTOMETRIC.YCBCR or (trust_jfif and sample[2:4] == _JFIF)
-            return {factor: _jpeg(page, factor, ycbcr=ycbcr) for factor in factors}
+            return {factor: _jpeg(page, sample, factor, ycbcr=ycbcr) for factor in factors}
         if page.compression in _JPEG2000:
             factors = factors[: 1 + _droppable_resolutions(sample)]
             return {factor: _jpeg2000(factor, ycbcr=page.compression == _APERIO_YCBCR) for factor in factors}
-    return {1: lambda data, index: np.asarray(page.decode(data, index, jpegtables=page.jpegtables)[0])[0]}
+    return {1: Decoder(lambda data, index: np.asarray(page.decode(data, index, jpegtables=page.jpegtables)[0])[0])}
 
 
-def _jpeg(page: TiffPage, factor: int, *, ycbcr: bool) -> Decoder:
+def _jpeg(page: TiffPage, sample: bytes, factor: int, *, ycbcr: bool) -> Decoder:
     # The TIFF tags know the colour space and the tile does not: an Adobe marker passes it to libjpeg.
     header = _START + _ADOBE + bytes([ycbcr]) + (page.jpegtables or b"")[2:-2]
     height, width = page.tilelength // factor, page.tilewidth // factor
 
-    def decode(data: bytes, _: int) -> np.ndarray:
+    def decode(data: bytes, tiles: int) -> np.ndarray:
         # libjpeg would let a JFIF marker overrule the Adobe one.
         start = 4 + int.from_bytes(data[4:6]) if data[2:4] == _JFIF else 2
-        return simplejpeg.decode_jpeg(header + data[start:], min_height=height, min_width=width, strict=True)
+        return simplejpeg.decode_jpeg(header + data[start:], min_height=tiles * height, min_width=width, strict=True)
 
-    return decode
+    def many(tiles: list[bytes]) -> np.ndarray:
+        return decode(jpeg.join(tiles), len(tiles))
+
+    return Decoder(lambda data, _: decode(data, 1), many if jpeg.can_join(sample, factor) else None)
 
 
 def _jpeg2000(factor: int, *, ycbcr: bool) -> Decoder:
@@ -67,7 +78,7 @@ def _jpeg2000(factor: int, *, ycbcr: bool) -> Decoder:
             tile = cv2.sepFilter2D(tile, -1, taps, taps, anchor=(3, 3), borderType=cv2.BORDER_REPLICATE)
         return tile
 
-    return decode
+    return Decoder(decode)
 
 
 def _subsampled(codestream: bytes) -> bool:

@@ -5,12 +5,13 @@ import threading
 from collections.abc import Iterator
 
 import numpy as np
-from tifffile import PLANARCONFIG, TiffPage
+from tifffile import TiffPage
 
 from slidelake.slides import codecs
-from slidelake.slides.layer import UNREADABLE, Cutter
+from slidelake.slides.layer import Cutter
+from slidelake.slides.strips import Strip, StripReader
 
-_LOCKS = 256
+_LOCKS = 1024
 
 
 def tile_layers(page: TiffPage, downsample: float, *, trust_jfif: bool) -> list["TileLayer"]:
@@ -24,71 +25,69 @@ def tile_layers(page: TiffPage, downsample: float, *, trust_jfif: bool) -> list[
 class TileLayer:
     def __init__(self, page: TiffPage, decoder: codecs.Decoder, factor: int, downsample: float) -> None:
         self.downsample, self.reduced = downsample, factor > 1
-        self._page, self._decoder = page, decoder
-        self._file = page.parent.filehandle.fileno()
-        stored = (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, page.rowsperstrip)
-        self._size = (-(-page.imagewidth // factor), -(-page.imagelength // factor))
-        self._tile = (stored[0] // factor, stored[1] // factor)
-        self._columns, self._rows = -(-page.imagewidth // stored[0]), -(-page.imagelength // stored[1])
-        self._planes = 3 if page.planarconfig == PLANARCONFIG.SEPARATE else 1
+        self._strips = StripReader(page, decoder, factor)
 
     def cutter(self, corners: np.ndarray, side: int) -> Cutter:
         origins = np.rint(corners / self.downsample).astype(np.int64)
-        uses = self._count_uses(origins, side)
-        held: dict[int, np.ndarray | None] = {}
-        locks = [threading.Lock() for _ in range(_LOCKS)]
-
-        def take(index: int) -> np.ndarray | None:
-            """Decode a tile on its first use, and let go of it on its last."""
-            with locks[index % _LOCKS]:
-                tile = held.pop(index) if index in held else self._decode(index)
-                uses[index] -= 1
-                if uses[index] > 0:
-                    held[index] = tile
-                return tile
+        cache = _StripCache(self._strips, origins, side)
 
         def cut(run: slice) -> tuple[np.ndarray, np.ndarray]:
             wanted = origins[run]
             squares = np.empty((len(wanted), side, side, 3), np.uint8)
-            squares[(wanted + side > self._size).any(axis=1)] = 255
+            squares[(wanted + side > self._strips.page_size).any(axis=1)] = 255
             intact = np.ones(len(wanted), bool)
             for number, (x, y) in enumerate(wanted.tolist()):
                 across = list(self._overlaps(x, side, axis=0))
-                for row, tile_rows, square_rows in self._overlaps(y, side, axis=1):
-                    for column, tile_columns, square_columns in across:
-                        tile = take(row * self._columns + column)
-                        if tile is None:
+                for row, strip_rows, square_rows in self._overlaps(y, side, axis=1):
+                    for column, strip_columns, square_columns in across:
+                        strip = cache.take(row, column)
+                        squares[number, square_rows, square_columns] = strip.pixels[strip_rows, strip_columns]
+                        if strip.damaged is not None and strip.damaged[strip_columns].any():
                             intact[number] = False
-                        part = UNREADABLE if tile is None else tile[tile_rows, tile_columns]
-                        squares[number, square_rows, square_columns] = part
             return squares, intact
 
         return cut
 
     def _overlaps(self, start: int, side: int, *, axis: int) -> Iterator[tuple[int, slice, slice]]:
-        """Along one axis: each tile that a square meets, and the shared span in tile and in square."""
-        step, stop = self._tile[axis], min(start + side, self._size[axis])
-        for edge in range(start - start % step, stop, step):
+        """Along one axis: each strip that a square meets, and the shared span in the strip and in the square."""
+        step, stop = self._strips.strip_size[axis], min(start + side, self._strips.page_size[axis])
+        for edge in range(start - start % step, stop if start < stop else 0, step):
             low, high = max(start, edge), min(stop, edge + step)
             yield edge // step, slice(low - edge, high - edge), slice(low - start, high - start)
 
-    def _count_uses(self, origins: np.ndarray, side: int) -> list[int]:
-        uses = np.zeros((self._rows, self._columns), np.int32)
-        spans = np.hstack([origins // self._tile, (origins + side - 1) // self._tile + 1])
-        for left, top, right, bottom in spans.tolist():
-            uses[top:bottom, left:right] += 1
-        return uses.ravel().tolist()
 
-    def _decode(self, index: int) -> np.ndarray | None:
-        page, (width, height) = self._page, self._tile
-        if not page.databytecounts[index]:  # never scanned
-            return np.broadcast_to(np.uint8(255), (height, width, 3))
-        segments = range(index, len(page.dataoffsets), self._rows * self._columns)[: self._planes]
-        stored = [os.pread(self._file, page.databytecounts[at], page.dataoffsets[at]) for at in segments]
-        try:
-            planes = [self._decoder(data, at) for data, at in zip(stored, segments, strict=True)]
-        except (ValueError, RuntimeError):
-            return None
-        tile = planes[0] if len(planes) == 1 else np.dstack(planes)
-        rows_needed = min(height, self._size[1] - index // self._columns * height)  # the last strip is short
-        return tile if rows_needed <= len(tile) <= height and tile.shape[1:] == (width, 3) else None
+class _StripCache:
+    """Decodes a strip when the first square needs it, and lets go of it after the last."""
+
+    def __init__(self, strips: StripReader, origins: np.ndarray, side: int) -> None:
+        self._strips = strips
+        self._needed = _count_squares(origins, side, strips.tile_size, strips.page_size) > 0
+        self._uses = _count_squares(origins, side, strips.strip_size, strips.page_size).tolist()
+        self._held: dict[tuple[int, int], Strip] = {}
+        self._locks = [threading.Lock() for _ in range(_LOCKS)]
+
+    def take(self, row: int, column: int) -> Strip:
+        place = row, column
+        with self._locks[hash(place) % _LOCKS]:
+            strip = self._held.pop(place) if place in self._held else self._read(row, column)
+            self._uses[row][column] -= 1
+            if self._uses[row][column] > 0:
+                self._held[place] = strip
+            return strip
+
+    def _read(self, row: int, column: int) -> Strip:
+        first = column * self._strips.tiles_per_strip
+        needed = self._needed[row, first : first + self._strips.tiles_per_strip].tolist()
+        return self._strips.read(row, [first + place for place, wanted in enumerate(needed) if wanted])
+
+
+def _count_squares(origins: np.ndarray, side: int, cell: tuple[int, int], page: tuple[int, int]) -> np.ndarray:
+    """How many squares meet each cell of a grid over the page."""
+    origins = origins[(origins < page).all(axis=1)]
+    left, top = (origins // cell).T
+    right, bottom = ((np.minimum(origins + side, page) - 1) // cell + 1).T
+    # Each square is marked at its corners; summing along both axes fills it in.
+    marks = np.zeros((-(-page[1] // cell[1]) + 1, -(-page[0] // cell[0]) + 1), np.int32)
+    for rows, columns, sign in [(top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1)]:
+        np.add.at(marks, (rows, columns), sign)
+    return marks.cumsum(axis=0).cumsum(axis=1)[:-1, :-1]

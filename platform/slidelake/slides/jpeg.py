@@ -1,0 +1,78 @@
+"""Joining JPEG tiles into one tall JPEG, so that a single call decodes them all.
+
+Every call to a decoder hands Python's lock to another thread and waits to get it back. With a call for each tile,
+sixteen threads spend most of their time waiting. A restart marker (ITU-T T.81, annex E) resets the decoder just as
+the start of a file does, so tiles that are joined by such markers keep their exact pixels.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_BASELINE_FRAME, _RESTART_INTERVAL, _SCAN = 0xFFC0, 0xFFDD, 0xFFDA
+_FIRST_RESTART, _END = 0xFFD0, b"\xff\xd9"
+_LARGEST = 65_500  # of a height or a restart interval
+
+
+class Layout(NamedTuple):
+    """Where the parts of a baseline JPEG begin, and how its pixels are grouped."""
+
+    frame: int
+    scan: int
+    data: int
+    width: int
+    height: int
+    subsampling: tuple[int, int]
+    """How many pixels share a colour sample, across and down."""
+
+    @property
+    def coded_units(self) -> int:
+        return self.width // (8 * self.subsampling[0]) * (self.height // (8 * self.subsampling[1]))
+
+
+def read_layout(tile: bytes) -> Layout | None:
+    """None unless the tile is a baseline JPEG in one scan, of whole coded units and with no restarts of its own."""
+    starts, position = {}, 2
+    while _SCAN not in starts and position + 4 <= len(tile):
+        marker, length = struct.unpack_from(">HH", tile, position)
+        starts[marker] = position
+        position += 2 + length
+    if _RESTART_INTERVAL in starts or not {_BASELINE_FRAME, _SCAN} <= starts.keys() or position > len(tile):
+        return None
+    frame, scan = starts[_BASELINE_FRAME], starts[_SCAN]
+    if position - scan != 14 or frame + 19 > scan:  # the lengths of these segments for three components
+        return None
+    height, width, luma, blue, red = struct.unpack_from(">HH2xB2xB2xB", tile, frame + 5)
+    across, down = divmod(luma, 16)
+    if not (blue == red == 0x11 and across and down) or width % (8 * across) or height % (8 * down):
+        return None
+    layout = Layout(frame, scan, position, width, height, (across, down))
+    return layout if layout.coded_units <= _LARGEST else None
+
+
+def can_join(tile: bytes, factor: int) -> bool:
+    """Whether tiles like this one keep their exact pixels when joined and decoded at 1 / `factor` of their size."""
+    if (layout := read_layout(tile)) is None:
+        return False
+    # Colours that are interpolated between rows would bleed into the next tile. A reduced 4:2:0 decode needs none.
+    return layout.subsampling[1] == 1 or (layout.subsampling == (2, 2) and factor > 1)
+
+
+def join(tiles: Sequence[bytes]) -> bytes:
+    """One JPEG that shows the tiles from top to bottom. Raises ValueError unless they are coded alike."""
+    first = tiles[0]
+    if (layout := read_layout(first)) is None or layout.height * len(tiles) > _LARGEST:
+        raise ValueError("these tiles cannot be joined")
+    header = first[: layout.data]
+    if not all(tile.startswith(header) and tile.endswith(_END) for tile in tiles):
+        raise ValueError("these tiles are not coded alike")
+    parts = [
+        first[: layout.frame + 5],
+        struct.pack(">H", layout.height * len(tiles)),
+        first[layout.frame + 7 : layout.scan],
+        struct.pack(">HHH", _RESTART_INTERVAL, 4, layout.coded_units),
+        first[layout.scan : layout.data],
+    ]
+    for number, tile in enumerate(tiles):
+        parts += [tile[layout.data : -2], struct.pack(">H", _FIRST_RESTART + number % 8)]
+    return b"".join([*parts[:-1], _END])
