@@ -105,14 +105,15 @@ def test_a_processor_that_has_bfloat16_uses_it_for_resnets_alone(make, monkeypat
     np.testing.assert_array_equal(vectors(make()), vectors(make(), Tuning(torch.float32)))
 
 
-def test_a_batch_that_overflows_float16_is_computed_again_in_float32(make):
+def test_an_overflow_in_float16_is_told_once_and_every_batch_under_way_is_computed_again(make, caplog):
     network = tiny_network()
     network.patch_embed.proj.weight.data *= 1e5
     made = make(network=network)
     narrow = Runner(*made, CPU, Tuning(torch.float16))
-    assert not narrow._infer(narrow._network, BATCH).isfinite().all()
-    np.testing.assert_array_equal(narrow.start(BATCH)(), vectors(made))
+    for finish in [narrow.start(BATCH), narrow.start(BATCH)]:
+        np.testing.assert_array_equal(finish(), vectors(made))
     assert np.isfinite(vectors(made)).all()
+    assert caplog.text.count("tiny overflows in float16, so it goes on in float32") == 1
 
 
 def test_vectors_that_float16_cannot_hold_are_never_returned(tmp_path, make):

@@ -68,6 +68,8 @@ class Done:
     staged: dict[str, Staged] = field(default_factory=dict)
     unreadable: int = 0
     background: int = 0
+    worked_s: float = 0.0
+    waited_s: float = 0.0
 
 
 Event = Wants | Advanced | Done | logging.LogRecord | Exception
@@ -174,4 +176,5 @@ class Embedder:
             )
             table = self._setup.tables[name]
             staged[name] = remote.patiently(functools.partial(table.stage, [rows]), table.uri)
-        self._outbox.put(Done(task.job.number, outcome.failure, staged, outcome.unreadable, outcome.background))
+        counts = outcome.unreadable, outcome.background, outcome.worked_s, outcome.waited_s
+        self._outbox.put(Done(task.job.number, outcome.failure, staged, *counts))

@@ -57,7 +57,10 @@ def connect(resources: Resources) -> Iterator[None]:
     import ray
 
     use_scratch(resources.scratch)
-    if not resources.ray or ray.is_initialized():
+    if not resources.ray:
+        _require_gpus(resources)
+        yield
+    elif ray.is_initialized():
         yield
     elif resources.address:
         _require_listener(resources.address)
@@ -161,13 +164,22 @@ def use_scratch(folder: str | os.PathLike[str] | None) -> None:
 
 
 def _allocation(resources: Resources) -> dict[str, Any]:
+    _require_gpus(resources)
+    return {"num_cpus": min(allowed_cpus(), resources.cpus or allowed_cpus()), "num_gpus": resources.gpus}
+
+
+def _require_gpus(resources: Resources) -> None:
+    """Of this machine. Work must not fall to the CPUs unasked."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
+
+    from slidelake.devices import CPU, choose_device
 
     visible = Gpus.get_current_process_visible_accelerator_ids()
     gpus = min(Gpus.get_current_node_num_accelerators(), math.inf if visible is None else len(visible))
+    if not gpus and resources.gpus != 0 and choose_device() != CPU:  # it raises if a broken driver hides a GPU
+        gpus = int(not resources.ray)
     if (resources.gpus or 0) > gpus:
         raise InputError(f"--gpus {resources.gpus}: this machine offers {gpus}. Ask for fewer, or give --address.")
-    return {"num_cpus": min(allowed_cpus(), resources.cpus or allowed_cpus()), "num_gpus": resources.gpus}
 
 
 def allowed_cpus() -> int:

@@ -1,6 +1,5 @@
 """How many workers a cluster can hold, and whether they can do the job."""
 
-import logging
 import math
 import os
 import socket
@@ -16,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from slidelake import remote
 from slidelake.cluster.session import Resources, allowed_cpus, restore_home, use_scratch
+from slidelake.console import log
 from slidelake.errors import InputError, SlidelakeError
 from slidelake.version import __version__
 
@@ -118,12 +118,13 @@ def enter_worker(shape: Shape) -> "torch.device":
     restore_home()
     import torch
 
+    from slidelake.devices import CPU, choose_device
+
     torch.set_num_threads(shape.threads)
-    if shape.gpus and torch.cuda.is_available():
-        return torch.device("cuda", 0)  # Ray shows each worker only its own
-    if shape.gpus and ray.is_initialized() and ray.get_gpu_ids():
-        logging.getLogger("slidelake").warning("PyTorch cannot use %s's GPU, so its CPUs work.", socket.gethostname())
-    return torch.device("cpu")
+    device = choose_device() if shape.gpus else CPU  # Ray shows each worker only its own GPU
+    if shape.gpus and device == CPU and ray.is_initialized() and ray.get_gpu_ids():
+        log.warning("%s declares a GPU to Ray, but has none, so its CPUs work.", socket.gethostname())
+    return device
 
 
 def check_nodes(uris: Sequence[str]) -> None:

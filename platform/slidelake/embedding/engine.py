@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slidelake.devices import upload
 from slidelake.embedding.allocator import keep_freed_memory
+from slidelake.embedding.clock import DeviceClock
 from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.feed import Reading, feed
 from slidelake.embedding.job import Job, Outcome
@@ -43,25 +45,27 @@ def _embed(
 ) -> Iterator[Outcome]:
     lanes = {name: _Lane(runner) for name, runner in runners.items()}
     recipes = {name: runner.extractor.recipe for name, runner in runners.items()}
-    transfers = torch.cuda.Stream(device) if device.type == "cuda" else None
+    clock = DeviceClock(device)
     read: deque[Reading] = deque()
-    for reading, future in feed(jobs, recipes, threads=threads, pin=transfers is not None):
-        job = reading.outcome.job
+    for reading, future in feed(jobs, recipes, threads=threads, pin=device.type == "cuda"):
+        job, error = reading.outcome.job, future and future.exception()
+        reading.waiting.append(clock.lap())
         for name in lanes.keys() - job.extractors:
             lanes[name].drain()  # or a finished slide would wait on a batch that never fills
         if future is None:
             reading.resources.close()
             read.append(reading)
-        elif error := future.exception():
+        elif error:
             reading.fail(error)  # type: ignore[arg-type]
         elif not reading.outcome.failure:
             chunk, pixels = future.result()
             _count(reading, chunk)
             if len(pixels):
-                patches = _upload(pixels, device, transfers).permute(0, 3, 1, 2)
+                patches = upload(pixels, device).permute(0, 3, 1, 2)
                 for name in job.extractors:
                     lanes[name].add(reading, patches)
             advance(job, (len(pixels) + chunk.unreadable + chunk.background) / reading.planned, len(pixels))
+        reading.working.append(clock.lap())
         while read and not read[0].owed:
             yield _finish(read.popleft())
     for lane in lanes.values():
@@ -110,16 +114,6 @@ class _Lane:
                     reading.fail(SlideError(f"{self._name} gives values that float16 cannot hold. Check its weights"))
 
 
-def _upload(pixels: Tensor, device: torch.device, transfers: torch.cuda.Stream | None) -> Tensor:
-    if transfers is None:
-        return pixels
-    with torch.cuda.stream(transfers):
-        uploaded = pixels.to(device, non_blocking=True)
-    torch.cuda.current_stream().wait_stream(transfers)
-    uploaded.record_stream(torch.cuda.current_stream())
-    return uploaded
-
-
 def _count(reading: Reading, chunk: Chunk) -> None:
     outcome = reading.outcome
     reading.corners.append(chunk.corners)
@@ -132,6 +126,8 @@ def _count(reading: Reading, chunk: Chunk) -> None:
 
 def _finish(reading: Reading) -> Outcome:
     outcome = reading.outcome
+    outcome.worked_s = sum(lap() for lap in reading.working)
+    outcome.waited_s = sum(lap() for lap in reading.waiting)
     if not any(map(len, reading.corners)):
         reading.fail(SlideError("no tissue was found. Look at `slidelake preview`, and exclude it if it is blank"))
     if not outcome.failure:

@@ -1,8 +1,10 @@
 """The host side of embedding: slides are planned and decoded in threads, ahead of the device."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from slidelake.embedding.clock import Lap
 from slidelake.embedding.job import Job, Outcome
 from slidelake.embedding.stain import Colours, fit_colours
 from slidelake.errors import SlideError
@@ -18,6 +21,8 @@ from slidelake.slides.plan import Chunk, PatchReader, plan_patches
 from slidelake.slides.recipe import Recipe
 from slidelake.slides.slide import open_slide
 from slidelake.threads import ahead
+
+_DECODING_LEAD, _PLANNING_LEAD = 4, 8  # in chunks for each thread
 
 
 @dataclass(eq=False)
@@ -31,6 +36,8 @@ class Reading:
     vectors: dict[str, list[np.ndarray]] = field(default_factory=dict)
     owed: int = 0
     """Vectors that the device has yet to return."""
+    working: list[Lap] = field(default_factory=list)
+    waiting: list[Lap] = field(default_factory=list)
     resources: ExitStack = field(default_factory=ExitStack)
 
     def fail(self, error: Exception) -> None:
@@ -38,28 +45,40 @@ class Reading:
         self.outcome.failure = self.outcome.failure or cause
 
 
+Read = Callable[[], tuple[Chunk, torch.Tensor]]
 Item = tuple[Reading, Future[tuple[Chunk, torch.Tensor]] | None]
 """A chunk of a slide with its pixels as a tensor or, as None, the slide's end."""
 
 
 def feed(jobs: Iterable[Job], recipes: Mapping[str, Recipe], *, threads: int, pin: bool) -> Iterator[Item]:
-    """Chunks in order. The next job is taken only when the last one's chunks are all under way."""
+    """Chunks in order. The next job is taken, and planned, while the last chunks of this one are read."""
+    nearly_read = threading.Semaphore()
     with ThreadPoolExecutor(threads, "decode") as decoders, ThreadPoolExecutor(threads, "plan") as planners:
 
-        def items() -> Iterator[Item]:
-            for job in jobs:
+        def plans() -> Iterator[tuple[Reading, list[Read]]]:
+            waiting = iter(jobs)
+            while nearly_read.acquire() and (job := next(waiting, None)):
                 reading = Reading(Outcome(job), vectors={name: [] for name in job.extractors})
                 try:
                     reader, runs = _plan(reading, recipes, planners)
+                    reads: list[Read] = [functools.partial(_read, reader, run, pin) for run in runs]
                 except Exception as error:  # whatever is wrong with a slide costs only that slide
                     reading.fail(error)
-                else:
-                    for run in runs:
-                        if not reading.outcome.failure:
-                            yield reading, decoders.submit(_read, reader, run, pin)
+                    reads = []
+                yield reading, reads
+
+        def start(reading: Reading, reads: list[Read]) -> Iterator[Item]:
+            return ((reading, decoders.submit(read)) for read in reads if not reading.outcome.failure)
+
+        def items() -> Iterator[Item]:
+            last = _PLANNING_LEAD * threads
+            for reading, reads in ahead(plans(), depth=1):
+                yield from start(reading, reads[:-last])
+                nearly_read.release()
+                yield from start(reading, reads[-last:])
                 yield reading, None
 
-        yield from ahead(items(), depth=4 * threads)
+        yield from ahead(items(), depth=_DECODING_LEAD * threads)
 
 
 def _plan(reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecutor) -> tuple[PatchReader, list[slice]]:
@@ -77,5 +96,8 @@ def _plan(reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecu
 
 def _read(reader: PatchReader, run: slice, pin: bool) -> tuple[Chunk, torch.Tensor]:
     chunk = reader(run)
-    pixels = torch.from_numpy(chunk.pixels)
-    return chunk, pixels.pin_memory() if pin else pixels
+    if not pin:
+        return chunk, torch.from_numpy(chunk.pixels)
+    pinned = torch.empty(chunk.pixels.shape, dtype=torch.uint8, pin_memory=True)
+    pinned.numpy()[:] = chunk.pixels  # PyTorch's own copy would start a team of threads for each decoder
+    return chunk, pinned

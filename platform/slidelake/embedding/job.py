@@ -32,3 +32,6 @@ class Outcome:
     unreadable: int = 0
     background: int = 0
     failure: str | None = None
+    worked_s: float = 0.0
+    waited_s: float = 0.0
+    """How long the device stood idle, for want of this slide's pixels."""

@@ -1,6 +1,5 @@
 """Running one extractor's network on one device, as fast as that device allows."""
 
-import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 import torch._dynamo
 from timm.models import is_model_in_modules
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as images
 
@@ -65,14 +64,7 @@ class Runner:
             255 * torch.tensor(values, device=device).view(3, 1, 1)
             for values in (extractor.encoder.mean, extractor.encoder.std)
         )
-        self._network = self._build(self._tuning.dtype)
-        if extractor.precision == "fp8":
-            convert_to_fp8(self._network)
-        elif device.type == "cpu" and self._tuning.dtype == torch.float32 and not self._tuning.compiled:
-            use_onednn(self._network)
-        self._compiled = self._tuning.compiled
-        if self._compiled:
-            _compile(self._network)
+        self._load(self._tuning.dtype)
 
     def prepare(self, patches: Tensor, colours: Colours | None) -> Tensor:
         """uint8 (n, 3, side, side) as read, to uint8 at the network's input size."""
@@ -85,34 +77,48 @@ class Runner:
 
     def start(self, batch: Tensor) -> Callable[[], np.ndarray]:
         """Queue a prepared batch on the device. Call the result to wait for its float16 vectors."""
-        vectors = self._infer(self._network, batch).half().to("cpu", non_blocking=True)
+        dtype, vectors = self._dtype, self._infer(batch).half().to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if batch.is_cuda else None
 
         def finish() -> np.ndarray:
             if copied:
                 copied.synchronize()
-            if self._tuning.dtype != torch.float32 and not vectors.isfinite().all():
-                return self._infer(self._wide_network, batch).half().cpu().numpy()
-            return vectors.numpy().copy()  # frees the pinned buffer
+            found = vectors.numpy().copy()  # frees the pinned buffer
+            if dtype == torch.float16 and not np.isfinite(found).all():
+                self._widen()
+                return self.start(batch)()
+            return found
 
         return finish
 
-    @functools.cached_property
-    def _wide_network(self) -> nn.Module:
-        return self._build(torch.float32)
+    def _widen(self) -> None:
+        """Leave float16 for good: an encoder that overflows on one batch will on others."""
+        if self._dtype == torch.float16:
+            native = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            wider = "bfloat16" if native else "float32"
+            log.warning("%s overflows in float16, so it goes on in %s.", self.extractor.name, wider)
+            self._load(getattr(torch, wider))
 
-    def _build(self, dtype: torch.dtype) -> Any:
+    def _load(self, dtype: torch.dtype) -> None:
         with warnings.catch_warnings(action="ignore"):  # shared arrays are read-only, and we only read them
             state = {name: torch.from_numpy(array) for name, array in self._weights.items()}
         network: Any = build_network(self.extractor.encoder, state)
         take_shortcuts(network)
-        return network.to(self._device, dtype, memory_format=torch.channels_last)
+        self._network = network  # lets go of an earlier one before this takes the device's memory
+        network.to(self._device, dtype, memory_format=torch.channels_last)
+        self._dtype, self._compiled = dtype, self._tuning.compiled
+        if self.extractor.precision == "fp8":
+            convert_to_fp8(network)
+        elif self._device.type == "cpu" and dtype == torch.float32 and not self._compiled:
+            use_onednn(network)
+        if self._compiled:
+            _compile(network)
 
     @torch.inference_mode()
-    def _infer(self, network: nn.Module, batch: Tensor) -> Tensor:
+    def _infer(self, batch: Tensor) -> Tensor:
         while True:
             try:
-                return torch.cat([self._forward(network, part) for part in batch.split(self.batch_size)])
+                return torch.cat([self._forward(part) for part in batch.split(self.batch_size)])
             except torch.OutOfMemoryError:
                 if self.batch_size == 1:
                     raise SlidelakeError(
@@ -126,13 +132,12 @@ class Runner:
                 log.warning("Running uncompiled, which is slower: %s", str(error).strip().splitlines()[0])
                 self._compiled, self._network = False, _uncompile(self._network)
 
-    def _forward(self, network: nn.Module, part: Tensor) -> Tensor:
+    def _forward(self, part: Tensor) -> Tensor:
         count = len(part)
         if self._compiled and count < self.batch_size:  # another shape would be compiled anew
             part = torch.cat([part, part[:1].expand(self.batch_size - count, -1, -1, -1)])
         inputs = (part - self._mean).div_(self._std)
-        dtype = self._tuning.dtype if network is self._network else torch.float32
-        return network(inputs.to(dtype, memory_format=torch.channels_last))[:count]
+        return self._network(inputs.to(self._dtype, memory_format=torch.channels_last))[:count]
 
 
 def _compile(network: Any) -> None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _FP8_SLIDES = 4
 _MANY_FRAGMENTS = 2000
+_STARVED_SHARE, _STARVED_S = 0.2, 60
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Embedded:
     patches: int = 0
     seconds: float = 0.0
     """From the first patch read to the last commit."""
+    waited: float = 0.0
+    """The share of their time for which the devices stood idle, waiting for pixels."""
 
 
 Work = list[tuple[SlideRow, tuple[str, ...]]]
@@ -175,6 +178,7 @@ def run_tasks(
 
     shares, counts = [0.0] * len(tasks), Counter[str]()
     completed, started, stored = 0.0, None, set()
+    worked_s = waited_s = 0.0
     with progress("Embedding", sum(task.size for task in tasks)) as show, Committer(store) as committer:
         for event in embed_on_cluster(tasks, setup, resources, timeout_s=limits.timeout_s, **options):
             if event is None:
@@ -195,10 +199,16 @@ def run_tasks(
                 stored.add(task.identity["revision"])
                 patches = next(iter(event.staged.values())).fragments[0].physical_rows
                 counts.update(done=1, patches=patches, unreadable=event.unreadable, background=event.background)
-    embedded = Embedded(len(stored), counts["patches"], time.monotonic() - (started or time.monotonic()))
+                worked_s += event.worked_s
+                waited_s += event.waited_s
+    seconds = time.monotonic() - (started or time.monotonic())
+    embedded = Embedded(len(stored), counts["patches"], seconds, waited_s / (worked_s + waited_s or 1))
     if stored:
         work = counted(embedded.patches, "patch"), counted(len(stored), "slide")
-        log.info("Embedded %s of %s in %.0f s.", *work, embedded.seconds)
+        log.info("Embedded %s of %s in %.0f s.", *work, seconds)
+        starved = embedded.waited > _STARVED_SHARE and seconds > _STARVED_S
+        advice = " More cores for each device, or a faster disk, would shorten that." if starved else ""
+        log.info("The encoder waited for pixels %.0f%% of the time.%s", 100 * embedded.waited, advice)
     if counts["background"]:
         log.info("Left out as background, for too few edges: %s.", counted(counts["background"], "patch"))
     if counts["unreadable"]:
