@@ -1,13 +1,19 @@
 import errno
+import subprocess
+import sys
 import tempfile
+import uuid
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from slidelake.bags.pool import choose_tier
+from slidelake.bags.bag import Patches
+from slidelake.bags.pool import Pool, choose_tier
 from slidelake.bags.settings import Bagging
+from slidelake.bags.sharing import CAN_SHARE
 from slidelake.errors import SlidelakeError
 from tests.training.planted import planted_patients, pool_of
 
@@ -50,3 +56,45 @@ def test_a_full_scratch_disk_is_explained():
         pytest.raises(SlidelakeError, match="--scratch"),
     ):
         pool_of(PATIENTS, "disk")
+
+
+def held_files(process, key):
+    links = Path(f"/proc/{process}/fd").iterdir()
+    return {link.stat().st_ino for link in links if link.exists() and key in str(link.readlink())}
+
+
+@pytest.mark.skipif(not CAN_SHARE, reason="needs Linux")
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+def test_a_machines_workers_hold_one_copy_which_outlasts_its_maker_but_not_them(tier, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    key, lengths = uuid.uuid4().hex, [len(vectors) for vectors in PATIENTS]
+    script = f"""from slidelake.bags.sharing import open_shared
+file = open_shared({key!r}, {2 * 8 * sum(lengths)}, in_memory={tier == "memory"})
+print(flush=True), input()"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as maker:
+        maker.stdout.readline()
+        pools = [Pool(map(Patches, PATIENTS), lengths, 8, torch.device("cpu"), tier, shared_as=key) for _ in range(2)]
+        other = Pool([Patches(-PATIENTS[0])], lengths[:1], 8, torch.device("cpu"), tier, shared_as=key[::-1])
+        assert len(held_files(maker.pid, key) | held_files("self", key)) == 1
+        maker.kill()
+    expected = list(pool_of(PATIENTS).bags(STEPS, KEYS, Bagging()))
+    torch.testing.assert_close([list(pool.bags(STEPS, KEYS, Bagging())) for pool in pools], [expected] * 2)
+    assert held_files("self", key)
+    del pools, other
+    assert not held_files("self", key)
+    assert not any(path.stat().st_size for path in tmp_path.iterdir())
+
+
+def test_eight_workers_need_the_memory_of_one():
+    assert choose_tier(20_000_000, 1536, torch.device("cpu"), memory=65e9, sharers=8) == "memory"
+    assert choose_tier(20_000_000, 1536, torch.device("cpu"), memory=63e9, sharers=8) == "disk"
+
+
+@pytest.mark.parametrize("bagging", [Bagging(), Bagging(bag_size=150, sampling="random")])
+def test_padding_to_few_shapes_changes_no_bag(bagging):
+    pool, steps, keys = pool_of(planted_patients(30, most=200)[0]), STEPS[:, :1, :1], KEYS[:, :1, :1]
+    tight, padded = (list(pool.bags(steps, keys, bagging, few_shapes=few)) for few in (False, True))
+    assert len({bag.mask.shape for bag in padded}) <= 5 < len({bag.mask.shape for bag in tight})
+    for first, second in zip(tight, padded, strict=True):
+        assert torch.equal(first.features[first.mask], second.features[second.mask])

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from slidelake.bags.noise import uniform
+from slidelake.devices import tf32
 
 _ITERATIONS = 25
 _SEEDING_POINTS_PER_CLUSTER = 64
@@ -38,6 +39,7 @@ def _cluster(batch: list[np.ndarray], k: int, device: torch.device) -> Iterator[
         yield (next(found)[: len(vectors)] if len(vectors) > k else np.arange(len(vectors))).astype(np.int16)
 
 
+@tf32(allowed=False)  # rounding would give a patient other clusters, and so other bags, on another device
 def kmeans(points: Tensor, mask: Tensor, k: int) -> Tensor:
     """Lloyd's algorithm: (sets, n, dim) to (sets, n). Padding is zero. `points` is centred in place."""
     points -= points.sum(1, keepdim=True) / mask.sum(1)[:, None, None]  # squared norms stay small

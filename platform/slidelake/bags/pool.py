@@ -1,5 +1,6 @@
 """All the patches of a study's patients, loaded once and kept in the fastest place that holds them."""
 
+import mmap
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,8 @@ from slidelake.bags.bag import Bag, Patches
 from slidelake.bags.sampling import Sampler
 from slidelake.bags.scratch import ScratchRows
 from slidelake.bags.settings import Bagging
+from slidelake.bags.sharing import open_shared
+from slidelake.devices import upload
 
 Tier = Literal["device", "memory", "disk"]
 
@@ -23,11 +26,12 @@ _READERS = 16
 _AHEAD_BYTES = 256 << 20
 
 
-def choose_tier(patches: int, dim: int, device: torch.device, memory: float) -> Tier:
-    needed = patches * (2 * dim + _BYTES_BESIDE_VECTOR)
-    if device.type == "cuda" and needed <= _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
+def choose_tier(patches: int, dim: int, device: torch.device, memory: float, sharers: int = 1) -> Tier:
+    """`sharers` is how many workers share the vectors in `memory`. Each keeps its own of what lies beside them."""
+    vectors, beside = patches * 2 * dim, patches * _BYTES_BESIDE_VECTOR
+    if device.type == "cuda" and vectors + beside <= _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
         return "device"
-    return "memory" if needed <= memory else "disk"
+    return "memory" if vectors + sharers * beside <= memory else "disk"
 
 
 def floored(variance: Tensor) -> Tensor:
@@ -37,13 +41,27 @@ def floored(variance: Tensor) -> Tensor:
 
 class Pool:
     def __init__(
-        self, patients: Iterable[Patches], lengths: Sequence[int], dim: int, device: torch.device, tier: Tier = "memory"
+        self,
+        patients: Iterable[Patches],
+        lengths: Sequence[int],
+        dim: int,
+        device: torch.device,
+        tier: Tier = "memory",
+        *,
+        shared_as: str | None = None,
     ) -> None:
+        """A machine's pools that are `shared_as` the same key must be of the same patches, and keep one copy.
+
+        Each of them writes all of that copy, so none waits for another, or depends on its surviving.
+        """
         self.lengths, self.dim, self.device = np.asarray(lengths, np.int64), dim, device
         self._home = device if tier == "device" else torch.device("cpu")
         total = int(self.lengths.sum())
-        self._file = ScratchRows(total, dim) if tier == "disk" else None
-        self._vectors = torch.empty(0 if self._file else total, dim, dtype=torch.float16, device=self._home)
+        self._file = ScratchRows(total, dim, shared_as) if tier == "disk" else None
+        if shared_as and tier == "memory":
+            self._vectors = self._mapped(shared_as, total)
+        else:
+            self._vectors = torch.empty(0 if self._file else total, dim, dtype=torch.float16, device=self._home)
         self._positions = torch.zeros(total, 3, device=self._home)
         self.means, self.variances = torch.empty(2, len(lengths), dim).unbind()
         """Of each patient's patches."""
@@ -63,6 +81,11 @@ class Pool:
                 self._positions[rows] = torch.from_numpy(positions)
         assert start == total, "the store gave other patches than were planned"
 
+    def _mapped(self, key: str, rows: int) -> Tensor:
+        with open_shared(key, 2 * rows * self.dim, in_memory=True) as file:
+            mapping = mmap.mmap(file.fileno(), 0)  # which holds the file open for others to find
+        return torch.frombuffer(mapping, dtype=torch.float16).view(rows, self.dim)
+
     def sampler(self, bagging: Bagging) -> Sampler:
         if bagging not in self._samplers:
             clusters = self.clusters[bagging.k] if bagging.k else None
@@ -75,9 +98,16 @@ class Pool:
         variance = self.variances[patients].mean(0) + means.var(0, correction=0)
         return means.mean(0), floored(variance).sqrt()
 
-    def bags(self, patients: np.ndarray, keys: Tensor, bagging: Bagging) -> Iterator[Bag]:
-        """A float16 batch for each step. `patients` and `keys` are (steps, ...), and so is each batch's front."""
-        steps = self._plan(patients, keys.to(self._home), self.sampler(bagging))
+    def bags(self, patients: np.ndarray, keys: Tensor, bagging: Bagging, *, few_shapes: bool = False) -> Iterator[Bag]:
+        """A float16 batch for each step. `patients` and `keys` are (steps, ...), and so is each batch's front.
+
+        With `few_shapes`, batches are padded by up to a quarter, so that their shapes repeat.
+        """
+        sampler = self.sampler(bagging)
+        widths = sampler.lengths[patients].reshape(len(patients), -1).max(axis=1)
+        if few_shapes:
+            widths = np.minimum(_rounded_up(widths), sampler.lengths.max())
+        steps = self._plan(patients, keys.to(self._home), sampler, widths.tolist())
         if self._home == self.device and not self._file:
             yield from (self._gather(*step) for step in steps)
             return
@@ -90,9 +120,10 @@ class Pool:
                     yield self._upload(pending.popleft()[0].result())
             yield from (self._upload(future.result()) for future, _ in pending)
 
-    def _plan(self, patients: np.ndarray, keys: Tensor, sampler: Sampler) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _plan(
+        self, patients: np.ndarray, keys: Tensor, sampler: Sampler, widths: list[int]
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Widths are known on the host, and rows are drawn for many steps at once, so no step waits on the device."""
-        widths = sampler.lengths[patients].reshape(len(patients), -1).max(axis=1).tolist()
         numbers = torch.from_numpy(patients).to(self._home)
         stride = max(1, _PLANNED_ROWS // (patients[0].size * max(widths)))
         for start in range(0, len(patients), stride):
@@ -115,7 +146,13 @@ class Pool:
         return Bag(features.view(*rows.shape, -1), mask, positions.view(*rows.shape, 3), keys)
 
     def _upload(self, bag: Bag) -> Bag:
-        return Bag(*(part.to(self.device, non_blocking=True) for part in bag))
+        return Bag(*(upload(part, self.device) for part in bag))
+
+
+def _rounded_up(widths: np.ndarray) -> np.ndarray:
+    """To one of four sizes between each power of two and the next, and to no finer than 32."""
+    unit = np.maximum(32, 2 ** np.log2(widths).astype(np.int64) // 4)
+    return -(-widths // unit) * unit
 
 
 def _moments(vectors: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,15 +6,19 @@ import weakref
 
 import numpy as np
 
+from slidelake.bags.sharing import open_shared
 from slidelake.errors import SlidelakeError
 
 
 class ScratchRows:
     """Read with system calls rather than mapped, so that the file never counts as this process's memory."""
 
-    def __init__(self, rows: int, dim: int) -> None:
+    def __init__(self, rows: int, dim: int, shared_as: str | None) -> None:
         self._row_bytes, self._gigabytes = 2 * dim, 2 * dim * rows / 1e9
-        self._file = tempfile.TemporaryFile(prefix="slidelake-bags-")  # noqa: SIM115 (nameless: it goes with us)
+        if shared_as:
+            self._file = open_shared(shared_as, rows * self._row_bytes, in_memory=False)
+        else:
+            self._file = tempfile.TemporaryFile(prefix="slidelake-bags-")  # noqa: SIM115 (nameless: it goes with us)
         weakref.finalize(self, self._file.close)
 
     def append(self, vectors: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from slidelake import remote
 from slidelake.bags.bag import Patches, join_slides
 from slidelake.bags.clusters import cluster_patients
 from slidelake.bags.pool import Pool, choose_tier
+from slidelake.bags.sharing import CAN_SHARE
 from slidelake.console import log
 from slidelake.errors import SlidelakeError
 from slidelake.settings import digest
@@ -73,13 +75,22 @@ class Fits:
         return (optimiser.epochs if optimiser else 0) + (pretraining.pretraining_epochs if pretraining else 0)
 
 
+@dataclass(frozen=True)
+class Node:
+    """The machine that a worker shares with others of its job."""
+
+    job: str
+    workers: int
+    memory: float
+    """In bytes, for all of their bags."""
+
+
 class Trainer:
     def __init__(
-        self, store: Store, sources: Sequence[Source], device: torch.device, *, memory: float, peers: Peers
+        self, store: Store, sources: Sequence[Source], device: torch.device, *, node: Node, peers: Peers
     ) -> None:
-        self._store, self._sources, self._device, self._memory, self._peers = store, sources, device, memory, peers
+        self._store, self._sources, self._device, self._node, self._peers = store, sources, device, node, peers
         self._loaded: tuple[int, Pool] | None = None
-        torch.backends.cuda.matmul.allow_tf32 = True
 
     def cluster(self, work: Clustering) -> None:
         source, rows = self._sources[work.source], []
@@ -126,13 +137,8 @@ class Trainer:
     def _pool(self, number: int, k: int | None) -> Pool:
         source = self._sources[number]
         if self._loaded is None or self._loaded[0] != number:
-            self._loaded, lengths, dim = None, source.lengths, source.extractor.dim
-            if self._device.type == "cuda":
-                torch.cuda.empty_cache()
-            tier = choose_tier(sum(lengths), dim, self._device, self._memory)
-            if tier == "disk":
-                log.info("The bags of %s exceed --memory, and are read from scratch disk.", source.extractor.name)
-            self._loaded = number, Pool(source.read(range(len(lengths))), lengths, dim, self._device, tier)
+            self._loaded = None  # its memory is needed
+            self._loaded = number, self._load(number)
         pool = self._loaded[1]
         if k and k not in pool.clusters:
             keys = [source.clustering(patient, k) for patient in range(len(source.bags))]
@@ -142,3 +148,16 @@ class Trainer:
                 for key, bag in zip(keys, source.bags, strict=True)
             ]
         return pool
+
+    def _load(self, number: int) -> Pool:
+        source, node = self._sources[number], self._node
+        lengths, dim = source.lengths, source.extractor.dim
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+        shared = CAN_SHARE and node.workers > 1
+        copies = min(node.workers, len(self._sources)) if shared else node.workers  # each may be on another source
+        tier = choose_tier(sum(lengths), dim, self._device, node.memory / copies, math.ceil(node.workers / copies))
+        if tier == "disk":
+            log.info("The bags of %s exceed --memory, and are read from scratch disk.", source.extractor.name)
+        key = f"{node.job}-{number}" if shared else None
+        return Pool(source.read(range(len(lengths))), lengths, dim, self._device, tier, shared_as=key)

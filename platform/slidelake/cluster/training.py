@@ -9,10 +9,11 @@ import threading
 import time
 import traceback
 import types
+import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
@@ -23,7 +24,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from slidelake.cluster.board import WAIT, Board, Ticket
 from slidelake.cluster.packing import bag_values, missing_clusterings, shape_for, stacks_of, unfinished
 from slidelake.cluster.session import Resources, allowed_cpus
-from slidelake.cluster.trainer import Clustering, Fits, Source, Trainer
+from slidelake.cluster.trainer import Clustering, Fits, Node, Source, Trainer
 from slidelake.cluster.workers import Shape, check_nodes, enter_worker, reshape, settle, vacant
 from slidelake.console import log, progress
 from slidelake.errors import SlidelakeError
@@ -88,6 +89,7 @@ class _Job:
     resources: Resources
     shared: bool
     """Whether the workers share each batch."""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def tickets(self) -> list[Ticket]:
         """Data-parallel workers go through the fits together, so only clustering is shared out."""
@@ -104,13 +106,13 @@ class _Job:
     def serve(self, take: Callable[[], int | None], post: Callable[[Any], None], *, rank: int, neighbours: int) -> None:
         settle(self.resources, [self.store["slides"].uri])
         device, budget = enter_worker(self.shape), self.resources.memory_gb
-        memory = (budget * 1e9 if budget else available_memory() / 2) / neighbours
+        node = Node(self.id, neighbours, budget * 1e9 if budget else available_memory() / 2)
         if self.shared:
             from slidelake.cluster.launch import join_process_group
 
             join_process_group("nccl" if device.type == "cuda" else "gloo")
         peers = Peers(rank, self.shape.count) if self.shared else Peers()
-        trainer = Trainer(self.store, self.sources, device, memory=memory, peers=peers)
+        trainer = Trainer(self.store, self.sources, device, node=node, peers=peers)
         while (number := take()) is not None:
             if number == WAIT:
                 time.sleep(0.1)
