@@ -14,7 +14,9 @@ from slidelake.bags.bag import Bag
 from slidelake.bags.noise import spawn
 from slidelake.bags.pool import Pool
 from slidelake.bags.settings import Bagging
+from slidelake.devices import tf32
 from slidelake.training.configuration import Optimiser
+from slidelake.training.graphs import MOST_PATCHES, GraphedStep, recordable
 from slidelake.training.stack import Stack
 
 _PIECE_VALUES = {"cpu": 1 << 21, "cuda": 1 << 28}
@@ -57,23 +59,35 @@ def descend(
     stack: Stack, pool: Pool, courses: Sequence[Course], phase: Phase, peers: Peers, advance: Callable[[], None]
 ) -> np.ndarray:
     """Train, leave each fit at its best checkpoint, and return (epochs, 2, fits): training losses and scores."""
+    with tf32(allowed=True), recordable(pool.device):
+        return _descend(stack, pool, courses, phase, peers, advance)
+
+
+def _descend(
+    stack: Stack, pool: Pool, courses: Sequence[Course], phase: Phase, peers: Peers, advance: Callable[[], None]
+) -> np.ndarray:
     settings, device = phase.optimiser, pool.device
     steps = [math.ceil(len(course.patients) / settings.batch_size) for course in courses]
     optimiser, fits = _AdamW(stack, settings, steps), torch.arange(len(stack), device=device)[:, None]
     best, lowest = stack.weights.clone(), torch.full((len(stack),), torch.inf, device=device)
     lengths, history = pool.sampler(phase.bagging).lengths, []
     pieces = _count_pieces(phase, pool, courses, peers)
+    gradient = _Gradient(stack, phase, optimiser.gradients if pieces == 1 else torch.empty_like(stack.weights))
     for epoch in range(settings.epochs):
         plan = _plan_epoch(courses, lengths, epoch, settings.batch_size)
         patients, weights, keys = (_own_pieces(part, pieces, peers) for part in plan)
         targets, shares = phase.targets[fits, torch.from_numpy(patients).to(device)], torch.from_numpy(weights)
-        bags, total = pool.bags(patients, torch.from_numpy(keys), phase.bagging), torch.zeros(len(stack), device=device)
+        bags = pool.bags(patients, torch.from_numpy(keys), phase.bagging, few_shapes=device.type == "cuda")
+        total = torch.zeros(len(stack), device=device)
         with stack.training():
             for number, (bag, target, share) in enumerate(zip(bags, targets, shares.to(device), strict=True)):
                 step, piece = divmod(number, pieces)
-                losses = phase.loss(bag, target, share)
-                stack.gradients(losses.sum(), out=optimiser.gradients, add=piece > 0)
-                total += losses.detach()
+                gradient.compute(bag, target, share)
+                total += gradient.losses
+                if piece > 0:
+                    optimiser.gradients += gradient.values
+                elif pieces > 1:
+                    optimiser.gradients.copy_(gradient.values)
                 if piece == pieces - 1:
                     if peers.count > 1:
                         torch.distributed.all_reduce(optimiser.gradients)
@@ -87,6 +101,24 @@ def descend(
         advance()
     stack.weights.copy_(best)
     return torch.stack(history).cpu().numpy()
+
+
+class _Gradient:
+    """Computes a batch's `losses` and their gradient's `values`, always into the same memory."""
+
+    def __init__(self, stack: Stack, phase: Phase, values: Tensor) -> None:
+        self._stack, self._phase = stack, phase
+        self.values, self.losses = values, values.new_zeros(len(stack))
+        self._graphed = GraphedStep(self._plain, [self.values, self.losses]) if values.is_cuda else None
+
+    def compute(self, bag: Bag, targets: Tensor, weights: Tensor) -> None:
+        step = self._graphed if self._graphed and bag.mask.numel() <= MOST_PATCHES else self._plain
+        step(targets, weights, *bag)
+
+    def _plain(self, targets: Tensor, weights: Tensor, *bag: Tensor) -> None:
+        losses = self._phase.loss(Bag(*bag), targets, weights)
+        self._stack.gradients(losses.sum(), out=self.values)
+        self.losses.copy_(losses.detach())
 
 
 def _count_pieces(phase: Phase, pool: Pool, courses: Sequence[Course], peers: Peers) -> int:

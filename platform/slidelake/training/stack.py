@@ -3,11 +3,12 @@
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from slidelake.bags.bag import Bag
 from slidelake.bags.noise import spawn
@@ -61,7 +62,9 @@ class Stack:
         """`Network.forward`, with a leading axis of fits throughout."""
         tensors = [*self.parameters.values(), *self._buffers.values()]
         if len(self) > 1:
-            return torch.vmap(self._one)(tensors, bag)
+            # Under vmap, a GPU's fused attention does not see that gradients are wanted, and keeps too little for them.
+            with sdpa_kernel(SDPBackend.MATH) if self.weights.is_cuda else nullcontext():
+                return torch.vmap(self._one)(tensors, bag)
         outputs, embedding = self._one([it.squeeze(0) for it in tensors], Bag(*(it.squeeze(0) for it in bag)))
         return outputs[None], embedding[None]
 
@@ -71,13 +74,10 @@ class Stack:
             owner[leaf] = tensor  # type: ignore[assignment]
         return self._template(bag)
 
-    def gradients(self, loss: Tensor, out: Tensor, *, add: bool) -> None:
+    def gradients(self, loss: Tensor, out: Tensor) -> None:
         found = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
         rows = [self._stored(name, it).reshape(len(self), -1) for name, it in zip(self.parameters, found, strict=True)]
-        if add:
-            out += torch.cat(rows, dim=1)
-        else:
-            torch.cat(rows, dim=1, out=out)
+        torch.cat(rows, dim=1, out=out)
 
     @contextmanager
     def training(self) -> Iterator[None]:
