@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from slidelake.ingest.formats import Format
     from slidelake.ingest.labels import LabelsAdded
     from slidelake.prediction.model import Model
-    from slidelake.removal import Removal
+    from slidelake.removal import Names, Removal
     from slidelake.studies.preparation import Forecast
 
 Place = str | os.PathLike[str]
@@ -55,7 +55,7 @@ class Lake:
 
     @property
     def _existing(self) -> Store:
-        if self._store["slides"].open() is None and self._store["sheets"].open() is None:
+        if all(self._store[table].open() is None for table in ("slides", "sheets", "extractors")):
             raise InputError(f"There is no lake at {self.uri}. Check --lake, or start one with add-slides or import.")
         return self._store
 
@@ -307,6 +307,12 @@ class Lake:
 
         return check(self._existing)
 
+    def recover(self) -> int:
+        """List again the slides whose vectors `check` reports as orphans, and count them."""
+        from slidelake.ingest.recovery import recover_slides
+
+        return recover_slides(self._writable())
+
     def compact(self, *, index: bool = False, now: bool = False) -> int:
         """Tidy the lake and return the bytes freed. `now` frees even what running queries may still be reading."""
         from slidelake.store.upkeep import compact
@@ -317,8 +323,8 @@ class Lake:
         self,
         cohort: str | None = None,
         *,
-        patients: Sequence[str] = (),
-        slides: Sequence[str] = (),
+        patients: Names = ...,
+        slides: Names = ...,
         extractor: str | None = None,
         labels: str | None = None,
         study: str | None = None,
@@ -330,5 +336,14 @@ class Lake:
         return plan_removal(self._writable(), cohort, patients, slides, extractor, labels, study, purge=purge)
 
     def remove(self, cohort: str | None = None, **what: Any) -> None:
-        """Remove a cohort, its `patients`, `slides` or `labels`, an `extractor` or a `study`. Slide files stay."""
+        """Remove a cohort, its `patients`, `slides` or `labels`, an `extractor` or a `study`. Slide files stay.
+
+        An empty name or list is refused: it never stands for the whole cohort.
+        """
         self.removal(cohort, **what).carry_out()
+
+    def readmit(self, cohort: str, *, patients: Names = ..., slides: Names = ...) -> None:
+        """Let purged `patients` or `slides` be added again. With neither, all that was purged from the cohort."""
+        from slidelake.removal import readmit_purged
+
+        readmit_purged(self._writable(), cohort, patients, slides)

@@ -124,7 +124,7 @@ def _copies_prefix() -> str:
     return f"slidelake-{socket.gethostname()}.pid"
 
 
-def is_outage(error: OSError) -> bool:
+def is_outage(error: Exception) -> bool:
     """Whether the object store is away, rather than saying no."""
     return bool(_OUTAGE.search(str(error)))
 

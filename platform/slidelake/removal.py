@@ -1,17 +1,21 @@
 """Working out what a removal would do, so that it can be said before it is done."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from types import EllipsisType
 
 from slidelake.errors import InputError, counted, some, unknown
-from slidelake.ingest.slides import find_slide
-from slidelake.slides.files import slide_name
-from slidelake.store import removal, runs
-from slidelake.store.sheets import Patients, patients_by_cohort, read_sheets
-from slidelake.store.store import Store
+from slidelake.store import history, purge, removal, runs
+from slidelake.store.identity import Lookup, Patients
+from slidelake.store.purged import Name, Purged, readmit, record_purge
+from slidelake.store.selection import CohortHistory, Selection
+from slidelake.store.sheets import patients_by_cohort, read_sheets, row_patients
+from slidelake.store.store import Store, describe_unlisted
 from slidelake.tracking.publish import retract
+
+Names = Iterable[str] | EllipsisType
+"""`...` where none was given, as None or an empty list may be a slip."""
 
 
 @dataclass(frozen=True)
@@ -23,16 +27,18 @@ class Removal:
 def plan_removal(
     store: Store,
     cohort: str | None,
-    patients: Sequence[str],
-    slides: Sequence[str],
+    patients: Names,
+    slides: Names,
     extractor: str | None,
     labels: str | None,
     study: str | None,
     *,
     purge: bool,
 ) -> Removal:
-    if isinstance(patients, str) or isinstance(slides, str):
-        raise InputError("Give patients and slides as lists.")
+    for kind, name in [("cohort", cohort), ("extractor", extractor), ("label table", labels), ("study", study)]:
+        if name is not None:
+            _require_name(kind, name)
+    patients, slides = _as_lists(patients, slides)
     narrowed = bool(patients or slides)
     if study and not (cohort or narrowed or extractor or labels or purge):
         return _study(store, study)
@@ -45,81 +51,171 @@ def plan_removal(
             "Name one thing: a cohort, perhaps with --patient or --slide, and with --extractor or --purge; "
             "a cohort and --labels; --extractor; or --study."
         )
-    selection = _select(store, cohort, patients, slides, purge=purge)
-    catalogue = store["slides"].read()
-    chosen = catalogue.filter(selection.mask(catalogue))
-    what = f"{counted(len(chosen), 'slide')} of {counted(len(chosen['patient'].unique()), 'patient')} in {cohort}"
+    if purge:
+        return _purge(store, CohortHistory(store, cohort), patients, slides)
+    return _slides(store, CohortHistory(store, cohort), patients, slides, extractor)
+
+
+def readmit_purged(store: Store, cohort: str, patients: Names, slides: Names) -> None:
+    patients, slides = _as_lists(patients, slides)
+    names = [("patient", name) for name in patients] + [("slide", name) for name in slides]
+    readmit(store, cohort, names or None)
+
+
+def _require_name(kind: str, name: object) -> str:
+    if not str(name).strip():
+        raise InputError(f"The {kind}'s name is empty, so nothing was changed. Give a name, or leave the option out.")
+    return str(name)
+
+
+def _as_lists(patients: Names, slides: Names) -> tuple[list[str], list[str]]:
+    """Both are empty only if neither was given."""
+
+    def as_list(kind: str, names: Names | None) -> list[str]:
+        if isinstance(names, str):
+            raise InputError("Give patients and slides as lists.")
+        return [] if names is None or names is ... else [_require_name(kind, name) for name in names]
+
+    lists = as_list("patient", patients), as_list("slide", slides)
+    if not any(lists) and (patients is not ... or slides is not ...):
+        raise InputError("The list of patients or slides is empty, so nothing was changed. For all, leave it out.")
+    return lists
+
+
+def _find(kind: str, names: list[str], known: Collection[str], purged: Purged | None = None) -> set[str]:
+    """Each name as the lake spells it. One that is purged already is taken too, so that a purge can be finished."""
+    lookup, found = Lookup((name, name) for name in known), set()
+    for name in names:
+        if (meant := lookup.get(name)) is None and not (purged and (kind, name) in purged):
+            raise unknown(kind, name, known)
+        found.add(meant or name)
+    return found
+
+
+def _slides(
+    store: Store, past: CohortHistory, patients: list[str], slides: list[str], extractor: str | None
+) -> Removal:
+    present = past.current + past.unlisted
+    if not present and not past.labelled:
+        store.slides(past.cohort)
+    if patients or slides:
+        selection = past.select(
+            _find("patient", patients, {state.patient for state in present} | past.labelled),
+            _find("slide", slides, {state.slide for state in present}),
+        )
+    else:
+        selection = Selection(past.cohort, whole=True)
     if extractor:
         store.extractor(extractor)
-        return Removal(
-            [f"Remove the {extractor} vectors of {what}."], lambda: removal.remove_vectors(store, selection, extractor)
-        )
+        effect = f"Remove the {extractor} vectors of {_describe(past, selection)}."
+        return Removal([effect], lambda: removal.remove_vectors(store, selection, extractor))
+    labels = " and labels" if selection.whole or selection.patients else ""
     effects = [
-        f"Remove {what}, with their vectors{'' if slides and not patients else ' and labels'}. The slide files stay."
+        f"Remove {_describe(past, selection)}, with their vectors{labels}. The slide files stay.",
+        "Earlier runs keep their results and snapshots.",
     ]
-    if not purge:
-        return Removal(
-            [*effects, "Earlier runs keep their results and snapshots."],
-            lambda: removal.remove_slides(store, selection),
-        )
-    return _purge(store, selection, effects)
+    return Removal(effects, lambda: removal.remove_slides(store, selection))
 
 
-def _select(
-    store: Store, cohort: str, patients: Sequence[str], slides: Sequence[str], *, purge: bool
-) -> removal.Selection:
-    """What was removed earlier can still be purged, so a purge takes names that the lake no longer knows."""
-    rows = [it for it in store["slides"].read(["cohort", "slide"]).to_pylist() if it["cohort"] == cohort]
-    known, sheets = patients_by_cohort(store).get(cohort, Patients([])), read_sheets(store, "labels")
-    labelled = {name for it in sheets if it.cohort == cohort for name in it.rows["patient"].to_pylist()}
-    if not purge and not rows and not labelled:
-        store.slides(cohort)
-    for patient in patients:
-        if not purge and patient not in known.names | labelled:
-            raise unknown("patient", patient, known.names)
-    names = [it["slide"] for it in rows]
-    found = [it if purge and slide_name(Path(it)) not in names else find_slide(it, names) for it in slides]
-    return removal.Selection(cohort, {known.find(it) for it in patients}, set(found))
+def _describe(past: CohortHistory, selection: Selection) -> str:
+    owners = {state.slide: state.patient for state in past.unlisted + past.current if selection.matches(*state[:3])}
+    return f"{counted(len(owners), 'slide')} of {counted(len(set(owners.values())), 'patient')} in {past.cohort}"
 
 
-def _purge(store: Store, selection: removal.Selection, effects: list[str]) -> Removal:
-    using, every = removal.runs_using(store, selection), runs.read_runs(store)
+def _purge(store: Store, past: CohortHistory, patients: list[str], slides: list[str]) -> Removal:
+    """What was removed earlier can still be purged, so any name will do of which the lake has a trace."""
+    purged, whole = Purged(store, past.cohort), not patients and not slides
+    if not past.ever_named and not purged:
+        store.slides(past.cohort)
+    for uri in store.unlisted_tables():
+        raise InputError(f"A purge could miss some vectors, so nothing was changed. {describe_unlisted(uri)}")
+    chosen = past.ever_named if whole else _find("patient", patients, past.ever_named, purged)
+    # A label table may name a slide that the lake has forgotten, or has never had.
+    known_slides = {state.slide for state in past.states} | (past.ever_named - {state.patient for state in past.states})
+    chosen_slides = _find("slide", slides, known_slides, purged)
+    earlier = {patient: past.earlier_names(patient) for patient in chosen}
+    selection = replace(past.select(chosen.union(*earlier.values()), chosen_slides), whole=whole)
+    using = purge.runs_using(store, selection)
+
+    def carry_out() -> None:
+        record_purge(store, past.cohort, _names_to_keep_out(past, selection, earlier))
+        retract(store, using)
+        purge.purge(store, selection)
+
+    effects = [f"Remove {_describe(past, selection)}, with their vectors and labels. The slide files stay."]
+    if not whole:
+        effects += _other_names(store, past, selection, earlier)
+    return Removal(effects + _effects_on_history(store, using), carry_out)
+
+
+def _names_to_keep_out(
+    past: CohortHistory, selection: Selection, earlier: dict[str, set[str]]
+) -> dict[Name, set[Name]]:
+    main = {name: patient for patient, names in earlier.items() for name in names}
+    groups = {("patient", patient): {("patient", name) for name in names} for patient, names in earlier.items()}
+    named = selection.slides
+    for state in selection.states:
+        if state.slide in selection.slides and (owner := past.owner(state)) in selection.patients:
+            groups["patient", main.get(owner, owner)].add(("slide", state.slide))
+    named -= {name for group in groups.values() for kind, name in group if kind == "slide"}
+    return groups | {("slide", slide): set() for slide in named}
+
+
+def _other_names(store: Store, past: CohortHistory, selection: Selection, earlier: dict[str, set[str]]) -> list[str]:
+    effects = []
+    for patient, names in sorted(earlier.items()):
+        if names:
+            effects.append(f"Erase {some(sorted(names), 50)} too: the slides of {patient} were under that name before.")
+        if heirs := past.heirs(patient) - selection.patients:
+            effects.append(
+                f"Keep the slides that passed from {patient} to {some(sorted(heirs))}. "
+                "If that is the same person, purge that name too."
+            )
     if elsewhere := _other_cohorts(store, selection):
-        effects.append(f"The same name is also in {some(elsewhere)}. If that is the same person, purge there too.")
+        effects.append(
+            f"The same name or file is also in {some(elsewhere)}. If that is the same person, purge there too."
+        )
+    return effects
+
+
+def _other_cohorts(store: Store, selection: Selection) -> list[str]:
+    """A pan-cancer table that is attached to two cohorts names the patient in both."""
+    digests = {state.digest for state in selection.states if state.digest}
+    slides = history.current_slides(store)
+    cohorts = {state.cohort for state in slides if state.patient in selection.patients or state.digest in digests}
+    patients = patients_by_cohort(store)
+    for sheet in read_sheets(store, "labels", columns=lambda _: False):
+        if selection.patients.intersection(row_patients(sheet, patients.get(sheet.cohort, Patients([])))):
+            cohorts.add(sheet.cohort)
+    return sorted(cohorts - {selection.cohort})
+
+
+def _effects_on_history(store: Store, using: list[runs.Run]) -> list[str]:
+    effects = []
     if using:
         effects.append(f"Delete the runs that used them, with their models and reports: {_listed(using)}.")
-    if others := [run for run in every if run not in using]:
+    if others := [run for run in runs.read_runs(store) if run not in using]:
         effects.append(f"These runs keep their results, but lose their snapshots: {_listed(others)}.")
     effects.append("Erase every earlier version of the lake. Jobs and queries that are running may fail.")
+    effects.append("Skip them in add-slides, import and add-labels, until `slidelake readmit`.")
     if using:
         server = ", and runs on the MLflow server" * bool(os.environ.get("MLFLOW_TRACKING_URI"))
         effects.append(f"Exported files{server} are outside the lake: delete those yourself.")
-
-    def carry_out() -> None:
-        retract(store, using)
-        removal.purge(store, selection)
-
-    return Removal(effects, carry_out)
-
-
-def _other_cohorts(store: Store, selection: removal.Selection) -> list[str]:
-    """A pan-cancer table that is attached to two cohorts names the patient in both."""
-    named = [(it.cohort, it.rows["patient"].to_pylist()) for it in read_sheets(store, "labels")]
-    named += [(cohort, list(patients.names)) for cohort, patients in patients_by_cohort(store).items()]
-    return sorted({cohort for cohort, names in named if set(selection.patients) & set(names)} - {selection.cohort})
+    return effects
 
 
 def _study(store: Store, study: str) -> Removal:
-    runs.latest_run(store, study)
+    if study not in (studies := {run.study for run in runs.read_runs(store)} | runs.scored_studies(store)):
+        raise unknown("finished study", study, studies)
     own = runs.read_runs(store, study)
 
     def carry_out() -> None:
         retract(store, own)
+        runs.delete_patch_scores(store, study)
         runs.delete_runs(store, own)
 
-    return Removal(
-        [f"Delete {counted(len(own), 'run')} of {study}, with their fits, results and snapshots."], carry_out
-    )
+    effect = f"Delete {counted(len(own), 'run')} of {study}, with their fits, results, patch scores and snapshots."
+    return Removal([effect], carry_out)
 
 
 def _extractor(store: Store, name: str) -> Removal:
@@ -135,7 +231,8 @@ def _extractor(store: Store, name: str) -> Removal:
 
 
 def _labels(store: Store, cohort: str, source: str) -> Removal:
-    if source not in (sources := [it.source for it in read_sheets(store, "labels") if it.cohort == cohort]):
+    sheets = read_sheets(store, "labels", columns=lambda _: False)
+    if source not in (sources := [sheet.source for sheet in sheets if sheet.cohort == cohort]):
         raise unknown("label table", source, sources)
     return Removal([f"Remove the table {source} from {cohort}."], lambda: removal.remove_labels(store, cohort, source))
 

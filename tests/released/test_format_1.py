@@ -6,6 +6,7 @@ import tarfile
 from contextlib import closing
 from pathlib import Path
 
+import lance
 import pytest
 
 import slidelake
@@ -61,6 +62,12 @@ def test_compacting_changes_no_row(lake, recorded):
     assert lake.check() == []
     assert_gives(lake, recorded["relations"])
     assert_gives(lake.at("share"), recorded["snapshot"])
+    assert lance.dataset(f"{lake.uri}/embeddings_tiny.lance").count_rows("slide = 'scan12a'") == 0  # it was rescaled
+
+
+def test_removing_its_study_leaves_no_patch_scores(lake):
+    lake.remove(study="share")
+    assert lance.dataset(f"{lake.uri}/patch_scores.lance").count_rows() == 0
 
 
 def test_its_model_and_its_study_give_the_same_predictions(lake, folder, recorded):

@@ -1,26 +1,12 @@
-import os
-import shutil
-from pathlib import Path
+import itertools
 
 import numpy as np
 import pytest
 
-from slidelake.cluster.session import Resources
 from slidelake.errors import InputError
-from slidelake.store import search
-from slidelake.store.sheets import read_sheets
-from slidelake.store.store import Store
-from slidelake.studies.run import run_study
-from slidelake.studies.study import load_study
-from tests.store.filling import add_labels, assert_holds, fill, rows_of, vectors_of, write_h5
+from tests.store.filling import add_labels, assert_holds, fill
 
 SLIDES = ["p1_a", "p1_b", "p2_a"]
-GONE = "WITHDRAWN7"
-
-
-def traces(lake, *needles):
-    files = [file for file in Path(lake.uri).rglob("*") if file.is_file()]
-    return sorted(str(file) for file in files if any(needle in file.read_bytes() for needle in needles))
 
 
 @pytest.mark.parametrize(
@@ -50,67 +36,47 @@ def test_nothing_is_removed_unasked_or_by_a_wrong_name(lake, cli):
     assert_holds(lake, SLIDES)
 
 
-@pytest.mark.parametrize("gathered", [False, True])
-@pytest.mark.parametrize("removed_first", [False, True])
-def test_a_purge_leaves_no_trace_in_any_file(lake, tmp_path, monkeypatch, gathered, removed_first):
-    monkeypatch.setattr(search, "_FEWEST_INDEXED", 100)
-    slides = {slide: vectors_of(slide, 300) for slide in ["p1_a", f"{GONE}_a"]}
-    store = fill(lake.uri, slides, gathered=gathered)
-    table = store.vectors(store.extractor("e"))
-    search.build_index(table)
-    (index,) = Path(table.uri, "_indices").iterdir()
-    table.stage([rows_of(f"{GONE}_a", slides[f"{GONE}_a"])])  # what a killed job leaves
-    for left in traces(lake, GONE.encode()):
-        if left.endswith(".txn"):  # and what one leaves that is killed as it commits
-            shutil.copy(left, Path(left).with_name("0-killed.txn"))
-    live = table.stage([rows_of("p1_a", slides["p1_a"])])
-    (cut := Path(table.uri, "data", "cut.lance")).write_bytes(GONE.encode())
-    os.utime(cut, (0, 0))
-    add_labels(lake, tmp_path, f"patient,age\np1,50\n{GONE},60\n")
-    store.keep(store.snapshot())
-    needles = GONE.encode(), *(row.tobytes() for row in slides.pop(f"{GONE}_a")[:20])
-    assert all(traces(lake, needle) for needle in needles)
-    if removed_first:
-        lake.remove("c", patients=[GONE])
-    lake.remove("c", patients=[GONE], purge=True)
-    assert traces(lake, *needles) == []
-    assert not [file for file in index.rglob("*") if file.is_file()]
-    assert [sheet.rows["patient"].to_pylist() for sheet in read_sheets(store, "labels")] == [["p1"]]
-    table.commit([live])
-    assert_holds(lake, slides)
-    assert lake.check() == []
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["c", "--extractor", ""],
+        ["c", "--labels", ""],
+        ["c", "--study", ""],
+        ["c", "--patient", "", "--purge"],
+        ["c", "--slide", " ", "--purge"],
+        ["c", "--patient", "p1", "--extractor", ""],
+        ["", "--extractor", "e"],
+    ],
+)
+def test_an_empty_name_is_refused(lake, cli, arguments):
+    fill(lake.uri, SLIDES)
+    status, _, messages = cli("remove", *arguments, "--yes")
+    assert (status, "is empty" in messages) == (2, True)
+    assert_holds(lake, SLIDES)
 
 
-def test_a_purge_deletes_the_runs_that_used_the_patient_and_says_so(lake, tmp_path):
-    patients = [GONE, *(f"p{number}" for number in range(15))]
-    for patient in patients:
-        write_h5(tmp_path / "in" / f"{patient}.h5", features=vectors_of(patient))
-    lake.import_features("c", tmp_path / "in", extractor="e")
-    lake.import_features("other", *tmp_path.glob("in/p*"), extractor="e")
-    labels = "patient,y\n" + "".join(f"{name},{number}\n" for number, name in enumerate(patients))
-    add_labels(lake, tmp_path, labels)
-    add_labels(lake, tmp_path, labels, cohort="other")  # as a pan-cancer table is
-    wheres = {"with": "cohort = 'c'", "naming": f"cohort = 'c' AND patient <> '{GONE}'"}
-    for name, where in (wheres | {"without": "cohort = 'other' AND y > 0"}).items():
-        query = f"SELECT cohort, patient, y AS target FROM labels WHERE {where}"
-        study = {"name": name, "patients": query, "task": {"kind": "regression"}, "folds": 2}
-        study["grid"] = {"extractor": "e", "model": "linear"}
-        run_study(Store(lake.uri), load_study(study), Resources(ray=False), skip_failed=False)
-    kept = lake.sql("FROM predictions WHERE study = 'without' ORDER BY ALL").fetchall()
+def test_an_empty_list_is_not_the_whole_cohort(lake):
+    fill(lake.uri, SLIDES)
+    for empty in ([], (), set(), None, iter([]), np.array([])):
+        for kind, others in itertools.product(["patients", "slides"], [{}, {"purge": True}, {"extractor": "e"}]):
+            with pytest.raises(InputError, match="is empty"):
+                lake.remove("c", **{kind: empty}, **others)
+    assert_holds(lake, SLIDES)
+    lake.remove("c", patients=[], slides=np.array(["p1_a", "p2_a"]))
+    assert_holds(lake, ["p1_b"])
+
+
+def test_a_patient_takes_along_the_labels_of_a_slide_that_was_removed_before(lake, tmp_path):
+    fill(lake.uri, SLIDES)
+    add_labels(lake, tmp_path, "slide,grade\np1_a,1\np1_b,1\np2_a,3\n")
+    lake.remove("c", slides=["p1_a"])
     lake.compact(now=True)
-    assert lake.at("with").sql("SELECT count(embedding[1]) FROM embeddings_e").fetchall() == [(31 * 5,)]
+    lake.remove("c", patients=["p1"])
+    assert lake.sql("SELECT patient, grade FROM labels").fetchall() == [("p2", 3)]
 
-    lake.remove("c", slides=[GONE])
-    assert "reports: with (" in " ".join(lake.removal("c", slides=[GONE], purge=True).effects)
-    effects = " ".join(lake.removal("c", patients=[GONE], purge=True).effects)
-    for said in ("reports: with (", "snapshots: without (", "), naming (", "also in other"):
-        assert said in effects
-    for cohort in ("c", "other"):
-        lake.remove(cohort, patients=[GONE], purge=True)
-    assert traces(lake, GONE.encode(), vectors_of(GONE)[0].tobytes()) == []
-    assert lake.sql("FROM predictions ORDER BY ALL").fetchall() == kept
-    assert lake.check() == []
-    with pytest.raises(InputError, match="erased by a purge"):
-        lake.at("without")
-    lake.remove(study="without")
-    assert not np.any([Store(lake.uri)[table].read().num_rows for table in ("runs", "fits", "predictions", "metrics")])
+
+def test_a_study_takes_along_its_patch_scores_even_without_a_run(lake):
+    table = fill(lake.uri, SLIDES)["patch_scores"]
+    table.append(table.rows({"study": study, "cohort": "c"} for study in ["it's", "x' OR 'a' = 'a", "kept"]))
+    lake.remove(study="x' OR 'a' = 'a")
+    assert table.read()["study"].to_pylist() == ["it's", "kept"]

@@ -7,12 +7,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Context, Option
 
-from slidelake.cli.common import open_lake
+from slidelake.cli.common import Cohort, open_lake
 from slidelake.cli.output import write
 from slidelake.errors import InputError, SlidelakeError
 
 app = typer.Typer()
 log = logging.getLogger("slidelake")
+
+Patients = Annotated[list[str] | None, Option(help="Only this patient; may be repeated.")]
+Slides = Annotated[list[str] | None, Option(help="Only this slide; may be repeated.")]
 
 
 @app.command()
@@ -34,6 +37,12 @@ def check(context: Context) -> None:
 
 
 @app.command()
+def recover(context: Context) -> None:
+    """List again the slides whose vectors `check` reports as orphans."""
+    open_lake(context).recover()
+
+
+@app.command()
 def compact(
     context: Context,
     index: Annotated[bool, Option("--index", help="Also build the index for similarity search.")] = False,
@@ -51,8 +60,8 @@ def compact(
 def remove(
     context: Context,
     cohort: Annotated[str | None, Argument()] = None,
-    patient: Annotated[list[str] | None, Option(help="Only this patient; may be repeated.")] = None,
-    slide: Annotated[list[str] | None, Option(help="Only this slide; may be repeated.")] = None,
+    patient: Patients = None,
+    slide: Slides = None,
     extractor: Annotated[str | None, Option(help="Only this extractor's vectors.")] = None,
     labels: Annotated[str | None, Option(metavar="TABLE", help="Only this label table.")] = None,
     study: Annotated[str | None, Option(help="A study's runs and fits.")] = None,
@@ -61,7 +70,13 @@ def remove(
 ) -> None:
     """Remove a cohort, patient, slide, extractor or study."""
     removal = open_lake(context).removal(
-        cohort, patients=patient or (), slides=slide or (), extractor=extractor, labels=labels, study=study, purge=purge
+        cohort,
+        patients=patient or ...,
+        slides=slide or ...,
+        extractor=extractor,
+        labels=labels,
+        study=study,
+        purge=purge,
     )
     log.info("This will:\n  %s", "\n  ".join(removal.effects))
     if not yes and not sys.stdin.isatty():
@@ -69,3 +84,10 @@ def remove(
     if yes or typer.confirm("Go on?", abort=True, err=True):
         removal.carry_out()
         log.info("Removed.")
+
+
+@app.command()
+def readmit(context: Context, cohort: Cohort, patient: Patients = None, slide: Slides = None) -> None:
+    """Let what was purged from a cohort be added again."""
+    open_lake(context).readmit(cohort, patients=patient or ..., slides=slide or ...)
+    log.info("Readmitted. Add the slides and tables again to bring them back.")

@@ -1,7 +1,8 @@
 """Who was purged, so that the next import does not bring them back. Only salted digests of names are kept."""
 
 import secrets
-from collections.abc import Collection, Iterable
+import unicodedata
+from collections.abc import Collection, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,6 +26,9 @@ class Purged:
         self._digests = set(rows.filter(pc.field("cohort_digest") == digest(self._salt, cohort))["digest"].to_pylist())
         slides = store["slides"].read(["patient", "slide"], where=pc.field("cohort") == cohort)
         self._present = {(kind, name) for kind in ("patient", "slide") for name in slides[kind].to_pylist()}
+
+    def __bool__(self) -> bool:
+        return bool(self._digests)
 
     def __contains__(self, name: Name) -> bool:
         """Case is ignored, unless the cohort has someone of exactly that name."""
@@ -50,19 +54,20 @@ class Purged:
             )
 
 
-def record_purge(store: Store, cohort: str, groups: Iterable[Collection[Name]]) -> None:
-    """Each group is the names of one patient, or of one slide, and is readmitted as a whole."""
-    table, numbered = store["purged"], [(secrets.token_hex(8), names) for names in groups]
+def record_purge(store: Store, cohort: str, names: Mapping[Name, Collection[Name]]) -> None:
+    """Each patient or slide comes with its other names, which are readmitted with it."""
+    table = store["purged"]
 
     def add(rows: pa.Table) -> pa.Table:
         salt = _salt(rows)
         shared = {"salt": salt, "cohort_digest": digest(salt, cohort)}
         added = table.rows(
-            shared | {"group": group, "digest": _digest(salt, cohort, name)}
-            for group, names in numbered
-            for name in names
+            shared | {"group": _digest(salt, cohort, main), "digest": _digest(salt, cohort, name)}
+            for main, others in names.items()
+            for name in (main, *others)
         )
-        return pa.concat_tables([rows, added]).sort_by("digest")  # the order of names would be a hint
+        distinct = pa.concat_tables([rows, added]).group_by(rows.column_names).aggregate([])
+        return distinct.sort_by("digest")  # the order of the names would be a hint
 
     table.change(add)
 
@@ -72,16 +77,16 @@ def readmit(store: Store, cohort: str, names: Collection[Name] | None) -> None:
 
     def forget(rows: pa.Table) -> pa.Table:
         salt = _salt(rows)
-        own = rows.filter(pc.field("cohort_digest") == digest(salt, cohort))
-        if not own.num_rows:
-            raise InputError(f"Nothing that was purged from {cohort!r} is being kept out. Check the cohort's name.")
-        groups = own["group"].to_pylist() if names is None else []
-        for kind, name in names or ():
-            found = own.filter(pc.field("digest") == _digest(salt, cohort, (kind, name)))
-            if not found.num_rows:
+        own = pc.field("cohort_digest") == digest(salt, cohort)
+        if not (kept_out := set(rows.filter(own)["digest"].to_pylist())):
+            raise InputError(f"Nothing that was purged is being kept out of {cohort!r}. Check the cohort's name.")
+        if names is None:
+            return rows.filter(~own)
+        for kind, name in names:
+            if _digest(salt, cohort, (kind, name)) not in kept_out:
                 raise InputError(f"No {kind} {name!r} is being kept out of {cohort}. Check the name.")
-            groups += found["group"].to_pylist()
-        return rows.filter(~pc.field("group").isin(groups))
+        lifted = [_digest(salt, cohort, name) for name in names]
+        return rows.filter(~(pc.field("group").isin(lifted) | pc.field("digest").isin(lifted)))
 
     store["purged"].change(forget)
 
@@ -91,4 +96,4 @@ def _salt(rows: pa.Table) -> str:
 
 
 def _digest(salt: str, cohort: str, name: Name) -> str:
-    return digest(salt, cohort, name[0], name[1].casefold())
+    return digest(salt, cohort, name[0], unicodedata.normalize("NFC", name[1]).casefold())

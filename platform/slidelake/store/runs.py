@@ -59,14 +59,29 @@ def read_fits(store: Store, keys: Collection[str], columns: list[str]) -> dict[s
 
 
 def delete_runs(store: Store, runs: Collection[Run]) -> None:
-    """With their results and snapshots, and the fits that no other run uses."""
-    ids = {run.id for run in runs}
-    kept = [run for run in read_runs(store) if run.id not in ids]
+    """With their results and snapshots, their models' patch scores, and the fits that no other run uses."""
+    ids, every = {run.id for run in runs}, read_runs(store)
+    kept = [run for run in every if run.id not in ids]
+    for run in every:
+        if run.id in ids:
+            later = [other.time for other in kept if other.study == run.study and other.time > run.time]
+            delete_patch_scores(store, run.study, before=min(later, default=None))
     others = {fit for run in kept for fit in run.record["fits"]}
     delete_keys(store["fits"], "fit", {fit for run in runs for fit in run.record["fits"]} - others)
     store.release([run.record["snapshot"] for run in runs], but=[run.record["snapshot"] for run in kept])
     for name in ("predictions", "metrics", "runs"):
         delete_keys(store[name], "run", ids)
+
+
+def scored_studies(store: Store) -> set[str]:
+    """A model from another lake leaves patch scores under its study's name, but no run."""
+    return set(store["patch_scores"].read(["study"])["study"].to_pylist())
+
+
+def delete_patch_scores(store: Store, study: str, *, before: datetime.datetime | None = None) -> None:
+    if (dataset := store["patch_scores"].open()) is not None:
+        own = pc.field("study") == study
+        dataset.delete(own if before is None else own & (pc.field("time") < before))
 
 
 def delete_keys(table: Table, column: str, keys: Iterable[str | int]) -> None:

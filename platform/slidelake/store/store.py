@@ -10,7 +10,9 @@ from typing import Any
 import lance
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import fs
 
+from slidelake import remote
 from slidelake.errors import InputError, some, unknown
 from slidelake.settings import digest
 from slidelake.store import schemas
@@ -22,6 +24,7 @@ Snapshot = dict[str, int]
 """The version of each table, by name."""
 
 _LONGEST_NAME = 100
+_SNAPSHOT = "snapshot-"
 _UNSEEN_BY_SQL = ("fits", "former_slides", "purged")
 
 
@@ -80,6 +83,16 @@ class Store:
     def tables(self) -> list[Table]:
         return [*self._tables.values(), *map(self.vectors, self.extractors().values())]
 
+    def unlisted_tables(self) -> list[str]:
+        """The vector tables that hold rows but belong to no extractor, as when `extractors` is an older backup."""
+        system, root = remote.filesystem(self.root)
+        found = {info.base_name for info in system.get_file_info(fs.FileSelector(root, allow_not_found=True))}
+        # Read second, as an extractor is entered before its table is made.
+        found -= {f"{extractor.table}.lance" for extractor in self.extractors().values()}
+        names = [match[1] for name in sorted(found) if (match := re.fullmatch(r"(embeddings_\w+)\.lance", name))]
+        tables = (Table(self.root, name, schemas.PATCHES) for name in names)
+        return [table.uri for table in tables if (dataset := table.open()) is not None and dataset.count_rows()]
+
     def slides(self, cohort: str) -> list[dict[str, Any]]:
         """The slides of a cohort that must exist."""
         slides = self["slides"].read()
@@ -105,6 +118,8 @@ class Store:
         if not 0 < len(new.name) <= _LONGEST_NAME:
             raise InputError(f"An extractor's name takes 1 to {_LONGEST_NAME} characters. Choose one with --as.")
         table = self["extractors"]
+        if new.name not in self.extractors() and (uri := self.vectors(new).uri) in self.unlisted_tables():
+            raise InputError(describe_unlisted(uri))
 
         def add(rows: pa.Table) -> pa.Table:
             for old in _extractors(rows):
@@ -185,12 +200,19 @@ class Store:
         for table in self.tables():
             if (dataset := table.open()) is not None:
                 for tag in dataset.tags.list().keys() - kept:
-                    if chosen is None or tag in chosen:
+                    if tag.startswith(_SNAPSHOT) and (chosen is None or tag in chosen):
                         dataset.tags.delete(tag)
 
 
 def _tag(snapshot: Snapshot) -> str:
-    return f"snapshot-{digest(snapshot)[:16]}"
+    return _SNAPSHOT + digest(snapshot)[:16]
+
+
+def describe_unlisted(uri: str) -> str:
+    return (
+        f"{uri} holds vectors, but the extractors table does not say how they were made, as if it were older. "
+        "Restore the extractors.lance that goes with them, or delete that folder."
+    )
 
 
 def differences(old: StoredExtractor, new: StoredExtractor) -> list[str]:

@@ -7,12 +7,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from slidelake import remote
+from slidelake.console import log
+from slidelake.errors import counted, some
+from slidelake.store import history
+from slidelake.store.leases import end_expired_leases
 from slidelake.store.ledger import Entry, is_intact
 from slidelake.store.runs import read_runs
 from slidelake.store.schemas import TABLES
 from slidelake.store.search import build_index, lacks_rows
 from slidelake.store.sheets import decode
-from slidelake.store.store import Contents, Store, StoredExtractor
+from slidelake.store.store import Contents, Store, StoredExtractor, describe_unlisted
 from slidelake.store.table import Table
 from slidelake.store.vectors import FRAGMENT_BYTES
 
@@ -26,13 +30,15 @@ def check(store: Store) -> list[str]:
         return problems
     slides = Counter(zip(*store["slides"].read(["cohort", "slide"]).to_pydict().values(), strict=True))
     problems += [f"{slide} is in {cohort} {count} times." for (cohort, slide), count in slides.items() if count > 1]
+    problems += map(describe_unlisted, store.unlisted_tables())
     for extractor in store.extractors().values():
         problems += _check_table(store.vectors(extractor))
         try:
             if store.vectors(extractor).open() is None:
                 problems.append(f"{extractor.name}: its table is missing. Restore it, or embed again.")
             else:
-                problems += [f"{extractor.name}: {problem}" for problem in _check_vectors(store.contents(extractor))]
+                found = [*_check_vectors(store.contents(extractor)), *_check_orphans(store, extractor)]
+                problems += [f"{extractor.name}: {problem}" for problem in found]
         except (OSError, ValueError):
             problems.append(f"{extractor.name}: its slides cannot be listed. Restore it, or remove the extractor.")
     return problems
@@ -61,6 +67,25 @@ def _check_vectors(contents: Contents) -> Iterator[str]:
             yield f"the vectors of {entry.slide} in {entry.cohort} {fault}. Remove them, and embed or import again."
 
 
+def _check_orphans(store: Store, extractor: StoredExtractor) -> Iterator[str]:
+    listed = {(state.cohort, state.slide) for state in history.current_slides(store)}
+    orphans: dict[tuple[str, bool], list[str]] = {}
+    for entry in history.unused_vectors(store, extractor).orphans:
+        orphans.setdefault((entry.cohort, entry.key in listed), []).append(entry.slide)
+    for (cohort, is_listed), slides in orphans.items():
+        found = f"the vectors of {counted(len(slides), 'slide')} in {cohort} are orphans ({some(sorted(slides))})"
+        if is_listed:
+            yield (
+                f"{found}: the slides table has another file or scale for them, as if it were older. "
+                "Add the slides again as they were embedded to get the vectors back, or embed to replace them."
+            )
+        else:
+            yield (
+                f"{found}: the slides table does not list them, as if it were older. "
+                "Run `slidelake recover` to get them back, or remove those slides."
+            )
+
+
 def _fault(contents: Contents, entry: Entry) -> str | None:
     try:
         rows = contents.table.slide(contents.dataset, entry)
@@ -73,17 +98,19 @@ def _fault(contents: Contents, entry: Entry) -> str | None:
 
 
 def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
-    """Drop stale vectors, merge small fragments, and free old versions. Returns the bytes freed.
+    """Drop the vectors of replaced slides, merge small fragments, and free old versions. Returns the bytes freed.
 
-    Runs' snapshots stay, and so does whatever was current within `grace`, which a query may still be reading.
+    Snapshots and leases stay, and so does whatever was current within `grace`, which a query may still be reading.
     """
     before = _size(store)
+    history.begin_history(store)
     store.follow_patients()
     for extractor in store.extractors().values():
-        _drop_stale(store, extractor)
+        _drop_replaced(store, extractor)
         repack(store.contents(extractor), index=index)
     if not grace:  # nothing is running, so a snapshot with no run is one that a killed run left
         store.release(but=[run.record["snapshot"] for run in read_runs(store)])
+    end_expired_leases(store)
     for name in _APPENDED:
         merge_fragments(store[name])
     for table in store.tables():
@@ -91,11 +118,15 @@ def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
     return before - _size(store)
 
 
-def _drop_stale(store: Store, extractor: StoredExtractor) -> None:
-    contents = store.contents(extractor)
-    good = store.reassigned(contents, imported=extractor.imported)  # by another writer, just now
-    stale = {key: entry for key, entry in contents.stale.items() if entry not in good}
-    contents.table.commit(drop=stale, only_if=lambda ledger: all(ledger.get(key) == stale[key] for key in stale))
+def _drop_replaced(store: Store, extractor: StoredExtractor) -> None:
+    replaced, orphans = history.unused_vectors(store, extractor)
+    store.vectors(extractor).commit(
+        drop=[entry.key for entry in replaced],
+        only_if=lambda ledger: all(ledger.get(entry.key) == entry for entry in replaced),
+    )
+    if orphans:
+        kept = counted(len(orphans), "slide")
+        log.warning("Kept the %s vectors of %s that the slides table does not match. Run check.", extractor.name, kept)
 
 
 def merge_fragments(table: Table) -> None:
