@@ -1,11 +1,13 @@
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from slidelake.errors import InputError
+from slidelake.errors import InputError, SlidelakeError
+from slidelake.store import leases
 from tests.store.filling import add_labels, fill, vectors_of
 
 PATIENTS = "SELECT cohort, patient, age FROM labels"
@@ -27,6 +29,36 @@ def test_a_bag_is_a_patients_slides_as_they_were_when_it_was_made(filled, caplog
         np.testing.assert_array_equal(first["features"], np.concatenate([vectors_of("p1_a"), vectors_of("p1_b")]))
         assert (first["age"], second["patient"], first["features"].dtype) == (50, "p2", torch.float32)
         assert first["positions"][:, 0].tolist() == [0] * 5 + [1] * 5
+
+
+def test_bags_outlive_removal_and_compaction_and_then_free_their_space(filled):
+    bags = filled.bags("e", PATIENTS)
+    filled.remove("c", slides=["p2_a"])
+    filled.compact(now=True)
+    for copy in (bags, pickle.loads(pickle.dumps(bags))):
+        np.testing.assert_array_equal(copy[1]["features"], vectors_of("p2_a"))
+    del bags, copy
+    filled.compact(now=True)
+    assert len(list(Path(filled.uri, "embeddings_e.lance", "data").iterdir())) == 1
+
+
+def test_bags_whose_lease_has_expired_follow_the_slides_that_are_left(filled, monkeypatch):
+    monkeypatch.setattr(leases, "LEASE_S", -1)
+    bags = filled.bags("e", PATIENTS)
+    filled.remove("c", slides=["p1_a"])
+    filled.compact(now=True)
+    for copy in (bags, pickle.loads(pickle.dumps(bags))):
+        np.testing.assert_array_equal(copy[1]["features"], vectors_of("p2_a"))
+        with pytest.raises(SlidelakeError, match="p1_a has been removed"):
+            copy[0]
+
+
+def test_a_purge_does_not_wait_for_bags(filled):
+    bags = filled.bags("e", PATIENTS)
+    filled.remove("c", patients=["p2"], purge=True)
+    assert len(bags[0]["features"]) == 10
+    with pytest.raises(SlidelakeError, match="p2_a has been removed"):
+        bags[1]
 
 
 def test_sampled_bags_batch(filled):

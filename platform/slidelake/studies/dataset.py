@@ -1,13 +1,13 @@
 """The bags of the patients whom a query names."""
 
-import functools
-
+from slidelake import remote
 from slidelake.bags.bag import Patches, join_slides
 from slidelake.bags.dataset import BagDataset
 from slidelake.console import log
-from slidelake.errors import InputError, counted
+from slidelake.errors import InputError, SlidelakeError, counted
 from slidelake.sql.bags import Part, assemble_bags, read_slides
 from slidelake.sql.session import Session
+from slidelake.store.leases import lease
 from slidelake.store.store import Store, StoredExtractor
 
 
@@ -27,9 +27,34 @@ def bag_dataset(
     bags = assemble_bags(session, extractor, list(rows), slides=slides, patches=patches)
     if len(bags) < len(rows):
         log.warning("Left out %s without vectors of %s.", counted(len(rows) - len(bags), "patient"), extractor)
-    read = functools.partial(_read, frozen, frozen.extractor(extractor), list(bags.values()))
-    return BagDataset([rows[patient] for patient in bags], read, bag_size)
+    reader = _BagReader(frozen, frozen.extractor(extractor), list(bags.values()))
+    return BagDataset([rows[patient] for patient in bags], reader, bag_size)
 
 
-def _read(store: Store, extractor: StoredExtractor, bags: list[list[Part]], number: int) -> Patches:
-    return join_slides(read_slides(store.contents(extractor), bags[number]))
+class _BagReader:
+    """Reads from a snapshot, which it leases. If that is freed all the same, it finds the slides where they now are."""
+
+    def __init__(self, snapshot: Store, extractor: StoredExtractor, bags: list[list[Part]]) -> None:
+        self._store, self._extractor, self._bags = snapshot, extractor, bags
+        self._lake = Store(snapshot.root)
+        lease(self, [snapshot["slides"], snapshot.vectors(extractor)])
+
+    def __call__(self, number: int) -> Patches:
+        return remote.patiently(lambda: self._read(self._bags[number]), self._store.root)
+
+    def _read(self, parts: list[Part]) -> Patches:
+        try:
+            return self._read_from(self._store, parts)
+        except (OSError, ValueError) as error:
+            if remote.is_outage(error):
+                raise
+        return self._read_from(self._lake, parts)
+
+    def _read_from(self, store: Store, parts: list[Part]) -> Patches:
+        if self._lake.extractors().get(self._extractor.name) != self._extractor:
+            raise SlidelakeError(f"{self._extractor.name} has been removed from the lake. Call bags again.")
+        contents = store.contents(self._extractor)
+        for part in parts:
+            if (entry := contents.current.get((part.cohort, part.slide))) is None or entry.revision != part.revision:
+                raise SlidelakeError(f"{part.slide} has been removed from {part.cohort}, or replaced. Call bags again.")
+        return join_slides(read_slides(contents, parts))
