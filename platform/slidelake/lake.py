@@ -71,20 +71,49 @@ class Lake:
         patient_regex: str | None = None,
         mpp: float | None = None,
         sheet: str | None = None,
+        encoding: str | None = None,
+        replace: bool = False,
     ) -> dict[str, int]:
         """Register files, folders or manifest tables."""
         from slidelake.ingest.slides import add_slides
 
-        return add_slides(self._writable(new=True), cohort, paths, patient_regex=patient_regex, mpp=mpp, sheet=sheet)
+        return add_slides(
+            self._writable(new=True),
+            cohort,
+            paths,
+            patient_regex=patient_regex,
+            mpp=mpp,
+            sheet=sheet,
+            encoding=encoding,
+            replace=replace,
+        )
 
     def add_labels(
-        self, cohort: str, file: Place, *, id: str | None = None, sheet: str | None = None, name: str | None = None
+        self,
+        cohort: str,
+        file: Place,
+        *,
+        id: str | None = None,
+        sheet: str | None = None,
+        name: str | None = None,
+        encoding: str | None = None,
+        replace: bool = False,
+        overrule: bool = False,
     ) -> LabelsAdded:
-        """Attach a clinical table, in place of an earlier one of the same `name`, by default its file's."""
+        """Attach a clinical table. The same file added again replaces itself; another of its name is kept beside it."""
         from slidelake.ingest.labels import add_labels
 
-        with remote.local_copy(remote.resolve(file)) as path:
-            return add_labels(self._writable(new=True), cohort, path, id_column=id, sheet=sheet, name=name)
+        return add_labels(
+            self._writable(new=True),
+            cohort,
+            file,
+            id_column=id,
+            sheet=sheet,
+            name=name,
+            encoding=encoding,
+            replace=replace,
+            overrule=overrule,
+        )
 
     def exclude(self, cohort: str, *slides: str, reason: str = "excluded", undo: bool = False) -> None:
         """Keep slides out of embedding and of bags."""
@@ -141,13 +170,28 @@ class Lake:
         extractor: str,
         patient_regex: str | None = None,
         manifest: Place | None = None,
+        sheet: str | None = None,
+        encoding: str | None = None,
         mpp: float | None = None,
+        patch_um: float | None = None,
+        replace: bool = False,
     ) -> dict[str, int]:
         """Import TRIDENT, STAMP, CLAM or Parquet feature files."""
         from slidelake.ingest.importing import import_features
 
-        naming = {"patient_regex": patient_regex, "manifest": Path(manifest) if manifest else None, "mpp": mpp}
-        return import_features(self._writable(new=True), cohort, paths, extractor=extractor, **naming)  # type: ignore[arg-type]
+        return import_features(
+            self._writable(new=True),
+            cohort,
+            paths,
+            extractor=extractor,
+            patient_regex=patient_regex,
+            manifest=manifest,
+            sheet=sheet,
+            encoding=encoding,
+            mpp=mpp,
+            patch_um=patch_um,
+            replace=replace,
+        )
 
     def export_features(self, cohort: str, folder: Place, *, extractor: str, format: Format) -> int:
         from slidelake.ingest.exporting import export_features

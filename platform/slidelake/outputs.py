@@ -39,7 +39,7 @@ def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and _is_risky(value) else value
+        return f"'{value}" if isinstance(value, str) and is_formula(value) else value
 
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(map(cell, header))
@@ -48,8 +48,9 @@ def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]
 
 def unescaped(cell: str) -> str:
     """A cell without the apostrophe that `write_csv` gave it."""
-    return cell[1:] if cell.startswith("'") and _is_risky(cell[1:]) else cell
+    return cell[1:] if cell.startswith("'") and is_formula(cell[1:]) else cell
 
 
-def _is_risky(text: str) -> bool:
+def is_formula(text: str) -> bool:
+    """Whether a spreadsheet would run it, or would once an apostrophe is taken off."""
     return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)

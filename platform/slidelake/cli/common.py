@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from slidelake.lake import Lake
 
 Cohort = Annotated[str, typer.Argument(metavar="COHORT")]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of a table that is text, such as shift_jis.")]
 Extractor = Annotated[str, typer.Option(metavar="NAME", help="An extractor of the lake.")]
 Mpp = Annotated[float | None, typer.Option(help="µm per pixel, for slides that do not state it.")]
 PatientRegex = Annotated[

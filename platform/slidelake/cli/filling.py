@@ -7,12 +7,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Context, Option
 
-from slidelake.cli.common import Cohort, Extractor, Mpp, PatientRegex, Recipe, Sheet, Weights, open_lake
+from slidelake.cli.common import Cohort, Encoding, Extractor, Mpp, PatientRegex, Recipe, Sheet, Weights, open_lake
 from slidelake.cli.output import write
 from slidelake.errors import InputError
 
 app = typer.Typer()
 Paths = Annotated[list[str], Argument(metavar="PATH...")]
+Replace = Annotated[
+    bool, Option("--replace", help="Let these files and their patients take the place of slides of the same names.")
+]
 Precision = StrEnum("Precision", ["default", "fp8"])
 FileFormat = StrEnum("FileFormat", ["trident", "stamp", "stamp1", "clam", "parquet"])
 
@@ -25,9 +28,13 @@ def add_slides(
     patient_regex: PatientRegex = None,
     mpp: Mpp = None,
     sheet: Sheet = None,
+    encoding: Encoding = None,
+    replace: Replace = False,
 ) -> None:
     """Register slide files, folders or a manifest table."""
-    open_lake(context).add_slides(cohort, *paths, patient_regex=patient_regex, mpp=mpp, sheet=sheet)
+    open_lake(context).add_slides(
+        cohort, *paths, patient_regex=patient_regex, mpp=mpp, sheet=sheet, encoding=encoding, replace=replace
+    )
 
 
 @app.command()
@@ -38,9 +45,14 @@ def add_labels(
     id: Annotated[str | None, Option(metavar="COLUMN", help="The column that names the patient.")] = None,
     sheet: Sheet = None,
     name: Annotated[str | None, Option("--as", help="The table's name; by default its file's.")] = None,
+    encoding: Encoding = None,
+    replace: Annotated[bool, Option("--replace", help="Replace a table of this name from another folder.")] = False,
+    overrule: Annotated[bool, Option("--overrule", help="Its values stand where other tables disagree.")] = False,
 ) -> None:
     """Attach a clinical table: CSV, TSV, xlsx or Parquet."""
-    open_lake(context).add_labels(cohort, file, id=id, sheet=sheet, name=name)
+    open_lake(context).add_labels(
+        cohort, file, id=id, sheet=sheet, name=name, encoding=encoding, replace=replace, overrule=overrule
+    )
 
 
 @app.command()
@@ -132,12 +144,29 @@ def import_features(
     paths: Paths,
     extractor: Annotated[str, Option(metavar="NAME", help="A name for these vectors.")],
     patient_regex: PatientRegex = None,
-    manifest: Annotated[Path | None, Option(help="A table of files and patients, such as STAMP's slide table.")] = None,
+    manifest: Annotated[
+        str | None, Option(metavar="FILE", help="A table of files and patients, such as STAMP's slide table.")
+    ] = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
     mpp: Mpp = None,
+    patch_um: Annotated[
+        float | None, Option(help="A patch's side in µm, for STAMP 1's files, which do not state it.")
+    ] = None,
+    replace: Replace = False,
 ) -> None:
     """Import TRIDENT, STAMP, CLAM or Parquet feature files."""
     open_lake(context).import_features(
-        cohort, *paths, extractor=extractor, patient_regex=patient_regex, manifest=manifest, mpp=mpp
+        cohort,
+        *paths,
+        extractor=extractor,
+        patient_regex=patient_regex,
+        manifest=manifest,
+        sheet=sheet,
+        encoding=encoding,
+        mpp=mpp,
+        patch_um=patch_um,
+        replace=replace,
     )
 
 

@@ -1,47 +1,48 @@
 """Entering slides in the `slides` table, whether they come as images or as another tool's vectors."""
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from slidelake.console import log
-from slidelake.errors import InputError, SlideError, counted
-from slidelake.slides.names import parse_barcode
+from slidelake.errors import InputError, counted, some
+from slidelake.ingest.manifest import Listing
+from slidelake.slides.names import parse_barcode, read_sample_type
+from slidelake.store.history import change_catalogue
+from slidelake.store.identity import Naming, from_name
+from slidelake.store.purged import Purged
+from slidelake.store.schemas import SLIDES
 from slidelake.store.store import Store
 
 SlideRow = dict[str, Any]
 
+_OWN_PATIENT = (
+    "No patient was given for {count}, so each is taken as its own patient. If a patient has several, they can fall "
+    "on both sides of a split: run this again with a manifest, or with --patient-regex and --replace."
+)
+_REASSIGNED = "Gave {count} to another patient: {examples}."
+_KEPT = "Kept the patient of {count}, for which --patient-regex finds another: {examples}. --replace reassigns them."
+_CPTAC_NORMAL = "By CPTAC's numbering, took {count} for normal tissue, which bags leave out: {examples}."
+_CPTAC_UNSURE = (
+    "CPTAC's names do not tell tumour from normal tissue for certain ({count}). "
+    "Give TCIA's table of slides, which has Specimen_Type, as the manifest."
+)
 
-class Naming:
-    """Who a slide belongs to: as a table says, or else as a pattern finds in its name."""
 
-    def __init__(self, pattern: str | None) -> None:
-        try:
-            self._pattern = re.compile(pattern) if pattern else None
-        except re.error as error:
-            raise InputError(f"--patient-regex {pattern!r} is not a regular expression: {error}.") from None
+def require_cohort_name(cohort: str) -> None:
+    if not cohort.strip():
+        raise InputError("Give the cohort a name.")
 
-    def stated(self, slide: str, patient: str | None = None) -> SlideRow:
-        """The slide's name and, if the user has said it, its patient."""
-        if patient:
-            barcode = parse_barcode(patient)
-            return {"slide": slide, "patient": barcode.patient if barcode else patient}
-        if not self._pattern:
-            return {"slide": slide}
-        found = self._pattern.search(slide)
-        group = "patient" if "patient" in self._pattern.groupindex else min(1, self._pattern.groups)
-        if not found or not found[group]:
-            raise SlideError(f"its name does not match --patient-regex {self._pattern.pattern!r}. Widen that")
-        return {"slide": slide, "patient": found[group]}
+
+def read_slides(store: Store, cohort: str) -> dict[str, SlideRow]:
+    """A cohort's rows, by slide name. It need not exist."""
+    return {row["slide"]: row for row in store["slides"].read(where=pc.field("cohort") == cohort).to_pylist()}
 
 
 def change_slides(store: Store, cohort: str, edit: Callable[[dict[str, SlideRow]], None]) -> None:
     """Let `edit` change a cohort's rows, by slide name, in place. It runs again if another writer won."""
-    if not cohort.strip():
-        raise InputError("Give the cohort a name.")
     table, own = store["slides"], pc.field("cohort") == cohort
 
     def apply(rows: pa.Table) -> pa.Table:
@@ -50,20 +51,66 @@ def change_slides(store: Store, cohort: str, edit: Callable[[dict[str, SlideRow]
         edited = table.rows(row | {"cohort": cohort} for row in slides.values())
         return pa.concat_tables([rows.filter(~own), edited]).sort_by([("cohort", "ascending"), ("slide", "ascending")])
 
-    table.change(apply)
-    store.follow_patients()
+    change_catalogue(store, apply)
 
 
-def from_name(slide: str) -> SlideRow:
-    """A new slide's row, before the user's word is laid over it."""
-    barcode = parse_barcode(slide)
-    return {"slide": slide, "patient": slide} | (vars(barcode) if barcode else {})
+class Intake:
+    """Makes slides' rows from what one command says of them, and then reports what the user should know."""
+
+    def __init__(self, store: Store, cohort: str, naming: Naming) -> None:
+        require_cohort_name(cohort)
+        self._cohort, self._naming, self._purged = cohort, naming, Purged(store, cohort)
+        self._notes: dict[str, dict[str, str]] = {}
+
+    def is_purged(self, slide: str, listed: str | None, written: str | None = None) -> bool:
+        barcode = parse_barcode(slide)
+        patients = {self._naming.given(slide, listed) if listed else self._naming.found(slide), written} - {None}
+        patients |= {barcode.patient} if barcode else set()
+        return any(self._purged.has_slide(slide, patient or slide) for patient in patients or {slide})
+
+    def row(
+        self, name: str, listing: Listing, known: SlideRow | None, *, same_content: bool, written: str | None = None
+    ) -> SlideRow:
+        """`name` is the file's. A `known` slide keeps the name that it has, and all that `listing` does not say."""
+        named = from_name(known["slide"] if known else name)
+        earlier = {key: value for key, value in (known or {}).items() if value is not None}
+        described = listing.described or {}
+        row: SlideRow = dict.fromkeys(SLIDES.names) | named | earlier | described | {"cohort": self._cohort}
+        if named.get("sample_type") == "normal" and not read_sample_type(row["sample_type"]):
+            row["sample_type"] = "normal"  # a word such as `FFPE` does not make it a tumour
+        if known:
+            row["patient"] = self._naming.of_known(known, name, listing.patient, written, same_content=same_content)
+        else:
+            row["patient"] = self._naming.of_new(name, listing.patient, written)
+        self._notes[row["slide"]] = self._patient_notes(name, row, listing, known, written)
+        if "sample_type" not in earlier | described:
+            self._notes[row["slide"]] |= _cptac_notes(row)
+        return row
+
+    def _patient_notes(
+        self, name: str, row: SlideRow, listing: Listing, known: SlideRow | None, written: str | None
+    ) -> dict[str, str]:
+        if not known:
+            unnamed = not self._naming.given(name, listing.patient, written) and not parse_barcode(name)
+            return {_OWN_PATIENT: name} if unnamed else {}
+        if row["patient"] != known["patient"]:
+            return {_REASSIGNED: f"{row['slide']} from {known['patient']} to {row['patient']}"}
+        if not listing.patient and (found := self._naming.found(name)) and found != row["patient"]:
+            return {_KEPT: f"{row['slide']} is {row['patient']}'s and not {found}'s"}
+        return {}
+
+    def report(self, entered: Collection[str], purged: int) -> None:
+        """`entered` are the slides whose rows were stored."""
+        self._purged.report(purged, "slide")
+        notes = [self._notes[slide] for slide in entered]
+        for note in (_REASSIGNED, _KEPT, _OWN_PATIENT, _CPTAC_NORMAL, _CPTAC_UNSURE):
+            if examples := [own[note] for own in notes if note in own]:
+                noun = "new slide" if note == _OWN_PATIENT else "slide"
+                log.warning("%s", note.format(count=counted(len(examples), noun), examples=some(examples, 3)))
 
 
-def warn_of_own_patients(rows: Iterable[SlideRow]) -> None:
-    if count := sum("patient" not in row and not parse_barcode(row["slide"]) for row in rows):
-        log.warning(
-            "No patient was given for %s, so each is taken as its own patient. If a patient has several, say so "
-            "with --patient-regex or a manifest, or they can fall on both sides of a split.",
-            counted(count, "new slide"),
-        )
+def _cptac_notes(row: SlideRow) -> dict[str, str]:
+    barcode = parse_barcode(row["slide"])
+    if not barcode or barcode.patient.startswith("TCGA"):
+        return {}
+    return {_CPTAC_UNSURE: row["slide"]} | ({_CPTAC_NORMAL: row["slide"]} if barcode.sample_type else {})

@@ -8,7 +8,7 @@ import pyarrow as pa
 from slidelake.console import log, progress
 from slidelake.errors import InputError, SlideError, counted, refuse, unknown
 from slidelake.ingest.formats import STAMP_1_UM, Features, Format, write_features, write_parquet
-from slidelake.outputs import replacing, write_csv
+from slidelake.outputs import is_formula, replacing, write_csv
 from slidelake.store.store import Store, StoredExtractor
 from slidelake.store.vectors import as_corners, as_matrix
 
@@ -38,7 +38,8 @@ def export_features(store: Store, cohort: str, folder: Path, *, extractor: str, 
                         write_parquet(draft, rows.drop_columns(["revision", "patches"]), features)
                     else:
                         write_features(draft, features, format, entry.slide)
-                written.append((entry.patient, path.name))
+                # STAMP would look for a file with the apostrophe that keeps `-5A.h5` from being a formula.
+                written.append((entry.patient, f"./{path.name}" if is_formula(path.name) else path.name))
             except SlideError as error:
                 failures[entry.slide] = str(error)
             show(len(written), f"{len(written):,} of {len(entries):,} slides")
@@ -47,8 +48,12 @@ def export_features(store: Store, cohort: str, folder: Path, *, extractor: str, 
     log.info("Wrote %s to %s.", counted(len(written), "slide"), folder)
     if left_out := len(slides) - len(entries):
         log.warning("Left out %s, excluded or without vectors of %s.", counted(left_out, "slide"), extractor)
-    if format == "stamp1" and features.patch_um != STAMP_1_UM:
-        log.warning("STAMP 1's files state no patch size, and are read as of 256 µm. Prefer --format stamp.")
+    if format == "stamp1" and features.patch_um not in (None, STAMP_1_UM):
+        log.warning(
+            "STAMP 1's files state no patch size, and most tools assume 256 µm. Read these with "
+            "`import --patch-um %g`, or prefer --format stamp.",
+            features.patch_um,
+        )
     refuse(failures, total=len(entries), what="slides were not exported")
     return len(written)
 

@@ -1,25 +1,28 @@
 """Attaching a clinical table to a cohort."""
 
-import re
+import dataclasses
+import os
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 
+from slidelake import remote
 from slidelake.console import log
 from slidelake.errors import InputError, counted, some
-from slidelake.slides.names import parse_barcode
+from slidelake.ingest.catalogue import read_slides, require_cohort_name
+from slidelake.ingest.label_rows import choose_id_column, choose_rows, purged_rows
+from slidelake.ingest.label_versions import choose_name, describe_changes
+from slidelake.settings import digest
+from slidelake.slides.files import printable
 from slidelake.sql.labels import mixed_columns
 from slidelake.sql.session import Session
-from slidelake.store.sheets import Patients, Sheet, patients_by_cohort, put_sheet, read_sheets
+from slidelake.store.identity import Lookup, Patients
+from slidelake.store.purged import Purged
+from slidelake.store.sheets import Sheet, put_sheet, read_namesakes, read_sheets
 from slidelake.store.store import Store
-from slidelake.tables.reader import UserTable, read_table
-
-_ID_NAME = re.compile(r"patient|case|subject|participant|submitter|barcode|sample|slide|(^|[\W_])p?id$", re.IGNORECASE)
-_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
-_PREFERENCE = ("primary", None, "recurrent", "metastatic", "other", "normal")
+from slidelake.tables.reader import read_table
 
 
 @dataclass(frozen=True)
@@ -36,34 +39,64 @@ class LabelsAdded:
 def add_labels(
     store: Store,
     cohort: str,
-    path: Path,
+    file: str | os.PathLike[str],
     *,
-    id_column: str | None,
-    sheet: str | None,
-    name: str | None,
+    id_column: str | None = None,
+    sheet: str | None = None,
+    name: str | None = None,
+    encoding: str | None = None,
+    replace: bool = False,
     overrule: bool = False,
 ) -> LabelsAdded:
-    table = read_table(path, sheet)
-    patients = patients_by_cohort(store).get(cohort, Patients([]))
-    key = table.require(id_column, remedy="Name one of those with --id.") if id_column else _find_id(table, patients)
-    identifiers, kept = _choose_rows(table.texts[key], patients, path)
+    """The table is stored last, so that a failure stores nothing."""
+    require_cohort_name(cohort)
+    place = remote.resolve(file)
+    with remote.local_copy(place) as path:
+        table = read_table(path, sheet, encoding=encoding)
+    slides = read_slides(store, cohort).values()
+    patients, purged = Patients(slides), Purged(store, cohort)
+    key = choose_id_column(table, patients, id_column)
+    skipped = purged_rows(key, patients, purged)
+    purged.report(len(skipped), "row")
+    sample_types = Lookup((row["slide"], row["sample_type"]) for row in slides if row["sample_type"])
+    kept = choose_rows(key, patients, sample_types, skipped, printable(path.name))
+    if not kept and skipped:
+        return LabelsAdded(key.name, 0, sorted(patients.names), [], {})
     if not kept:
-        raise InputError(f"{path} has no patient in its {key} column. Name the right one with --id.")
-    columns = {"patient": pa.array(identifiers, pa.string()).take(kept)}
-    columns |= table.take(kept).others({key}, reserved={"cohort", "patient"})
-    source = name or path.name + (f" [{sheet.casefold()}]" if sheet else "")
-    put_sheet(store, Sheet(cohort, "labels", source, pa.table(columns), overrule))
+        raise InputError(f"{path} has no patient in its {key.name} column. Name the right one with --id.")
+    columns = {"patient": pa.array(key.identifiers, pa.string()).take(kept)}
+    columns |= table.take(kept).others({key.name}, reserved={"cohort", "patient"})
+
+    asked = name or printable(path.name) + (f" [{sheet.casefold()}]" if sheet else "")
+    origin = digest(place if remote.is_remote(place) else os.path.realpath(place))[:16]
+    new = Sheet(cohort, "labels", asked, pa.table(columns), overrule, key.keyed_by, origin)
+    stored = read_namesakes(store, cohort, asked)
+    if not name and not replace:
+        new = dataclasses.replace(new, source=choose_name(new, printable(place), stored, patients))
+    source, old = new.source, stored.get(new.source)
+    changes = describe_changes(old, new, patients) if old else []
+    put_sheet(store, new, replace=old is not None)
+    if changes:
+        log.warning("Replaced the earlier %s: %s.", source, "; ".join(changes))
+    elif not old and source != asked:
+        log.warning(
+            "%s has a %s from another folder, so this one is kept beside it, as %s. If it was to take the other's "
+            "place, `slidelake remove` it and add it with --replace.",
+            cohort,
+            asked,
+            source,
+        )
 
     _warn_of_mixed_types(store, columns)
 
-    listed = {patients.find(identifier) for at in kept if (identifier := identifiers[at])}
+    listed = {key.patients[at] or f"slide {key.identifiers[at]}" for at in kept}
     disputes = Session(store).sql(
         'SELECT "column", patient, "values" FROM disputes WHERE cohort = $cohort AND list_contains(sources, $source)',
         {"cohort": cohort, "source": source},
     )
     relevant = [row for row in disputes.fetchall() if row[1] in patients.names or not patients.names]
     added = LabelsAdded(
-        id_column=key,
+        id_column=key.name,
         matched=len(listed & patients.names),
         without_row=sorted(patients.names - listed),
         not_in_cohort=sorted(listed - patients.names),
@@ -85,71 +118,6 @@ def _warn_of_mixed_types(store: Store, columns: Collection[str]) -> None:
         if kinds := mixed.get(column.casefold()):
             where = " and ".join(f"{kind} in {sheet.source} of {sheet.cohort}" for kind, sheet in kinds.items())
             log.warning("%s holds %s, so it is text in labels. Use TRY_CAST, or rename one.", column, where)
-
-
-def _patient(identifier: str, patients: Patients) -> str:
-    barcode = parse_barcode(identifier)
-    return barcode.patient if barcode and identifier not in patients.names else identifier
-
-
-def _find_id(table: UserTable, patients: Patients) -> str:
-    """A column of numbers must be named like an identifier: a row number can match patients 1, 2, 3 by chance."""
-
-    def fit(column: str) -> tuple[int, int]:
-        identifiers = {_patient(text, patients) for text in set(table.texts[column]) if text}
-        matched = {patients.find(text) for text in identifiers} & patients.names
-        return len(matched), sum(parse_barcode(text) is not None for text in identifiers)
-
-    def meaning(column: str) -> tuple[str | None, ...]:
-        return tuple(text and patients.find(_patient(text, patients)) for text in table.texts[column])
-
-    def preference(column: str) -> tuple[bool, int]:
-        """A sample's barcode tells which rows are of the primary tumour. Otherwise, the plainest."""
-        texts = list(filter(None, table.texts[column]))
-        return not any((it := parse_barcode(text)) and it.sample_type for text in texts), sum(map(len, texts))
-
-    fits = {column: fit(column) for column in table.columns if _ID_NAME.search(column)}
-    if not any(map(any, fits.values())):
-        words = (column for column, values in table.columns.items() if pa.types.is_string(values.type))
-        fits |= {column: score for column in words if any(score := fit(column))}
-    best = [column for column in fits if fits[column] == max(fits.values())]
-    if len(set(map(meaning, best))) == 1:
-        return min(best, key=preference)
-    if (plain := table.find("patient", "patient_id")) in best:
-        return str(plain)
-    raise InputError(
-        f"{table.path}: it is not clear which of {some(best or table.columns, 12)} names the patient. Say with --id."
-    )
-
-
-def _choose_rows(texts: list[str | None], patients: Patients, path: Path) -> tuple[list[str | None], list[int]]:
-    """Each row's patient, and the rows to keep: of a patient's samples, those of the most preferred type."""
-    identifiers = [text and _patient(text, patients) for text in texts]
-    kinds = [barcode.sample_type if text and (barcode := parse_barcode(text)) else None for text in texts]
-    best: dict[str | None, str | None] = {}
-    for patient, kind in zip(identifiers, kinds, strict=True):
-        best[patient] = min(kind, best.get(patient, kind), key=_PREFERENCE.index)
-    kept, dropped = [], Counter[str]()
-    for at, (patient, kind) in enumerate(zip(identifiers, kinds, strict=True)):
-        if patient is None:
-            dropped["with no identifier"] += 1
-        elif patient.casefold() in _SUMMARIES and patients.find(patient) not in patients.names:
-            dropped["of totals"] += 1
-        elif kind == "normal":
-            dropped["of normal tissue"] += 1
-        elif kind not in (best[patient], None):
-            dropped["of a later sample than the one that is kept"] += 1
-        else:
-            kept.append(at)
-    if dropped:
-        log.info(
-            "%s: left out %s.",
-            path.name,
-            ", ".join(f"{counted(count, 'row')} {why}" for why, count in dropped.items()),
-        )
-    if late := [name for name, kind in best.items() if name in patients.names and kind in _PREFERENCE[2:-1]]:
-        log.warning("%s: %s have no row of a primary tumour, so a later sample's is used.", path.name, some(late))
-    return identifiers, kept
 
 
 def _report(added: LabelsAdded, source: str, cohort: str, examples: dict[str, str]) -> None:

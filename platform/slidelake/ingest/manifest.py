@@ -1,27 +1,25 @@
-"""Slides as users give them: files, folders, and manifests, which say whose each is and what else is known."""
+"""Manifests: tables that say whose each slide is, and what else is known of it."""
 
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from slidelake import remote
 from slidelake.errors import InputError, some
-from slidelake.slides import files
+from slidelake.slides.names import FEATURE_SUFFIXES, parse_barcode, read_sample_type, slide_name
+from slidelake.store.identity import Lookup, without_decimals
 from slidelake.store.schemas import SLIDES
 from slidelake.store.sheets import Sheet, decode, encode
 from slidelake.store.store import Store
-from slidelake.tables.cells import EXCEL_SUFFIXES
-from slidelake.tables.reader import read_table
+from slidelake.tables.reader import UserTable, read_table
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", *EXCEL_SUFFIXES)
 _FILE = ("path", "uri", "file", "filename", "filepath", "wsi", "slide_path", "slide", "slide_id")
 _PATIENT = ("patient", "patient_id", "case_id", "case", "subject", "subject_id")
 _DESCRIPTIONS = ("sample_type", "preparation", "site")
+_TISSUE = ("tissue_type", "specimen_type")  # GDC's and TCIA's, which may also hold words such as `biopsy`
 
 
 @dataclass(frozen=True)
@@ -32,86 +30,85 @@ class Listing:
     patient: str | None = None
     mpp: float | None = None
     described: dict[str, str] | None = None
+    """None for a file that no manifest lists."""
     own: pa.Table | None = None
     """One row of the manifest's own columns."""
 
 
-def list_slides(paths: Sequence[str | os.PathLike[str]], *, mpp: float | None, sheet: str | None) -> list[Listing]:
-    """The slides that files, folders and manifests name, each once."""
-    given = {path: list(_list(path, pictures=mpp is not None, sheet=sheet)) for path in map(remote.resolve, paths)}
-    seen = [it.file for found in given.values() for it in found if it.described is None]
-    by_name = {files.slide_name(Path(file)): file for file in reversed(seen)}
-    listings: dict[str, Listing] = {}
-    for path, found in given.items():
-        if not found:
-            raise InputError(f"{path} holds no slides. Check the path; for PNG or JPEG pictures, give --mpp.")
-        for listing in (_located(it, by_name) for it in found):
-            earlier = listings.get(listing.file)
-            both = earlier and earlier.described is not None and listing.described is not None
-            if earlier and both and (earlier.patient, earlier.mpp) != (listing.patient, listing.mpp):
-                raise InputError(f"{path} lists {listing.file} twice, with another patient or mpp. Keep one.")
-            if not earlier or listing.described is not None:  # a manifest knows more than a folder
-                listings[listing.file] = listing
-    return list(listings.values())
-
-
-def _located(listing: Listing, by_name: dict[str, str]) -> Listing:
-    """Other tools' tables give a slide's name, or its feature file's: look for it in the folders given."""
-    path = Path(listing.file)
-    if listing.described is None or not by_name or remote.exists(listing.file):
-        return listing
-    return replace(listing, file=by_name.get(path.name) or by_name.get(files.slide_name(path), listing.file))
-
-
-def _list(path: str, *, pictures: bool, sheet: str | None) -> Iterator[Listing]:
-    if path.lower().endswith(TABLE_SUFFIXES):
-        with remote.local_copy(path) as manifest:
-            listings = read_manifest(manifest, sheet)
-        for listing in listings:
-            absolute = remote.is_remote(listing.file) or listing.file.startswith(("/", "~"))
-            file = listing.file if absolute else f"{path.rpartition('/')[0]}/{listing.file}"
-            yield replace(listing, file=_whole(remote.resolve(file)))
-    elif remote.is_remote(path):
-        objects = (remote.S3 + info.path for info in remote.list_files(path))
-        yield from (Listing(_whole(it)) for it in objects if it.lower().endswith((*files.SLIDE_SUFFIXES, ".dcm")))
-    elif Path(path).is_dir():
-        yield from (Listing(str(file)) for file in files.find_slides(Path(path), pictures=pictures))
-    elif Path(path).exists():
-        yield Listing(_whole(path))
-    else:
-        raise InputError(f"{path} is not there. Check the path.")
-
-
-def _whole(path: str) -> str:
-    return path.rpartition("/")[0] if path.lower().endswith(".dcm") else path
-
-
-def read_manifest(path: Path, sheet: str | None) -> list[Listing]:
-    table = read_table(path, sheet)
+def read_manifest(path: Path, sheet: str | None, encoding: str | None) -> list[Listing]:
+    table = read_table(path, sheet, encoding=encoding)
     file = table.require(*_FILE, remedy="Name the column of slide files `path`.")
     patient, mpp = table.find(*_PATIENT), table.find("mpp")
     if mpp and pa.types.is_string(table.columns[mpp].type):
         cause = table.doubts.get(mpp, f"it holds {some(dict.fromkeys(filter(None, table.texts[mpp])))}")
         raise InputError(f"{path}: the {mpp} column must be µm/px, as numbers or empty, but {cause}.")
-    described = {key: column for key in _DESCRIPTIONS if (column := table.find(key))}
-    own = table.others({file, patient, mpp, *described.values()}, reserved=SLIDES.names)
+    own = table.others({file, patient, mpp, *map(table.find, _DESCRIPTIONS)}, reserved=SLIDES.names)
     own_rows = pa.table(own)
+    names = table.texts[file]
+    patients = without_decimals(table.texts[patient]) if patient else [None] * len(names)
     listings = []
-    for at, name in enumerate(table.texts[file]):
-        if name is None or (patient and table.texts[patient][at] is None):
+    for at, (name, described) in enumerate(zip(names, _descriptions(table, len(names)), strict=True)):
+        if name is None or (patient and patients[at] is None):
             lacking = patient if name else file
             raise InputError(f"{path}: row {at + 1} below the header has no {lacking}. Fill it in, or delete the row.")
-        texts = {key: text for key, column in described.items() if (text := table.texts[column][at])}
         listings.append(
             Listing(
                 file=name.replace("\\", "/"),
-                patient=table.texts[patient][at] if patient else None,
+                patient=patients[at],
                 mpp=table.columns[mpp][at].as_py() if mpp else None,
-                described={key: text if key == "site" else text.lower() for key, text in texts.items()},
+                described=described,
                 own=own_rows.slice(at, 1) if own else None,
             )
         )
     return listings
+
+
+def _descriptions(table: UserTable, rows: int) -> Iterable[dict[str, str]]:
+    columns = {key: table.texts[name] for key in (*_DESCRIPTIONS, *_TISSUE) if (name := table.find(key))}
+    for at in range(rows):
+        texts = {key: text for key, column in columns.items() if (text := column[at])}
+        described = {key: texts[key] if key == "site" else texts[key].lower() for key in _DESCRIPTIONS if key in texts}
+        sample_types = (read_sample_type(texts.get(key, "")) for key in ("sample_type", *_TISSUE))
+        if sample_type := next(filter(None, sample_types), None):
+            described["sample_type"] = sample_type
+        yield described
+
+
+class Matcher:
+    """Which of the files that were found a manifest's row means, where it gives a name or a path that is not there."""
+
+    def __init__(self, listings: Sequence[Listing], files: Iterable[str]) -> None:
+        self._files: dict[str, list[str]] = {}
+        for file in files:
+            self._files.setdefault(slide_name(file), []).append(file)
+        self._names = Lookup((name, name) for name in self._files)
+        owners: dict[str, set[str]] = {}
+        for listing in listings:
+            owners.setdefault(_folder(listing.file), set()).add(listing.patient or listing.file)
+        self._own_folders = {folder for folder, names in owners.items() if folder and len(names) == 1}
+        self._taken = self._own_folders | {listing.patient for listing in listings}
+
+    def namesakes(self, listing: Listing) -> list[str]:
+        return self._files.get(self._names.get(slide_name(listing.file)) or "", [])
+
+    def files(self, listing: Listing) -> list[str]:
+        """A folder that holds one patient's slides is part of their names: `P1/HE.tif` is not `P2/HE.tif`."""
+        namesakes, folder = self.namesakes(listing), _folder(listing.file)
+        if folder not in self._own_folders or parse_barcode(slide_name(listing.file)):
+            return namesakes
+        if in_folder := [file for file in namesakes if _folder(file) == folder]:
+            return in_folder
+        # Slides and their features are kept in different trees, so then only another patient's folder counts.
+        other_kind = [file for file in namesakes if _is_features(file) != _is_features(listing.file)]
+        return [file for file in other_kind if _folder(file) == listing.patient or _folder(file) not in self._taken]
+
+
+def _folder(file: str) -> str:
+    return PurePosixPath(file).parent.name
+
+
+def _is_features(file: str) -> bool:
+    return file.lower().endswith(FEATURE_SUFFIXES)
 
 
 def store_own_columns(store: Store, cohort: str, own: dict[str, pa.Table]) -> None:

@@ -4,17 +4,28 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from slidelake import remote
-from slidelake.console import log, progress
-from slidelake.errors import InputError, SlideError, counted, refuse, unknown
-from slidelake.ingest.catalogue import Naming, SlideRow, change_slides, from_name, warn_of_own_patients
-from slidelake.ingest.manifest import Listing, list_slides, store_own_columns
-from slidelake.slides import files, scale
-from slidelake.store.store import Store, revision_of
+from slidelake.console import log
+from slidelake.errors import InputError, SlideError, counted, refuse, some, unknown
+from slidelake.ingest.catalogue import Intake, SlideRow, change_slides, read_slides
+from slidelake.ingest.listing import list_slides
+from slidelake.ingest.manifest import Listing, store_own_columns
+from slidelake.ingest.slide_files import (
+    THREADS,
+    inspect_slides,
+    is_untouched,
+    record_whole_digests,
+    same_content,
+    still_holds,
+    with_file,
+)
+from slidelake.slides import scale
+from slidelake.slides.names import slide_name
+from slidelake.store.identity import Naming
+from slidelake.store.store import Store
 
-_THREADS = 8
+_CHANGED = "changed (to be embedded again)"
 
 
 def add_slides(
@@ -25,64 +36,136 @@ def add_slides(
     patient_regex: str | None = None,
     mpp: float | None = None,
     sheet: str | None = None,
+    encoding: str | None = None,
+    replace: bool = False,
+    read_whole: bool = True,
 ) -> dict[str, int]:
-    """Count the slides that were added, changed, moved and unchanged."""
-    listings = list_slides(paths, mpp=mpp, sheet=sheet)
-    known = {row["slide"]: row for row in store["slides"].read().to_pylist() if row["cohort"] == cohort}
-    rows, failures = inspect_slides(listings, Naming(patient_regex), mpp, known)
-    counts: Counter[str] = Counter()
-    names: dict[str, str] = {}  # by file: a renamed one keeps the name that it had
-
-    def enter(slides: dict[str, SlideRow]) -> None:
-        counts.clear()
-        by_digest, by_uri = _by("digest", slides.values()), _by("uri", slides.values())
-        for row in rows:
-            try:
-                old = _earlier(row, by_uri.get(row["uri"]) or slides.get(row["slide"]), by_digest.get(row["digest"]))
-            except SlideError as error:
-                failures[row["uri"]] = str(error)
-                continue
-            new = (old or from_name(row["slide"])) | row | {"slide": (old or row)["slide"]}
-            new["revision"] = revision_of(cohort, new["slide"], new["digest"], new["mpp"])
-            counts[_change(old, new)] += 1
-            slides[new["slide"]] = by_digest[new["digest"]] = new
-            names[new["uri"]] = new["slide"]
-
-    if rows:
-        change_slides(store, cohort, enter)
-    own = {names[it.file]: it.own for it in listings if it.own is not None and it.file in names}
+    """Count the slides by what happened to them. A lake that will not last need not `read_whole` its slides."""
+    if mpp is not None and not scale.FINEST_MPP <= mpp <= scale.COARSEST_MPP:
+        raise InputError(f"--mpp {mpp:g} is no scanner's. Give µm per pixel: about 0.25 at 40×, or 0.5 at 20×.")
+    intake = Intake(store, cohort, Naming(patient_regex, replace=replace, refine=True))
+    listed, unlocated = list_slides(paths, pictures=mpp is not None, sheet=sheet, encoding=encoding)
+    listings = [listing for listing in listed if not intake.is_purged(slide_name(listing.file), listing.patient)]
+    files, unreadable = inspect_slides(listings, mpp, read_slides(store, cohort).values())
+    entry = _Entry(intake, [(listing, files[listing.file]) for listing in listings if listing.file in files], replace)
+    if files:
+        change_slides(store, cohort, entry.enter)
+    own = {entry.rows[row.file]["slide"]: row.own for row in listings if row.own and row.file in entry.rows}
     store_own_columns(store, cohort, own)
-    if names:
+
+    counts = Counter(entry.changes.values())
+    if counts:
         patients = len({row["patient"] for row in store.slides(cohort)})
         summary = ", ".join(f"{count:,} {change}" for change, count in counts.items())
         log.info("Slides: %s. %s has %s.", summary, cohort, counted(patients, "patient"))
-    if overruled := sum(mpp is not None and row["mpp_source"] != "option" and row["mpp"] != mpp for row in rows):
+    if counts[_CHANGED]:
+        changed = [slide for slide, change in entry.changes.items() if change == _CHANGED]
+        log.warning("The contents or the scale have changed of %s.", some(changed))
+    if mpp and (overruled := sum(row["mpp_source"] != "option" and row["mpp"] != mpp for row in files.values())):
         log.warning(
             "--mpp was not used for %s of known scale. To correct a scale, give it in a manifest's mpp column.",
             counted(overruled, "slide"),
         )
-    warn_of_own_patients(row for row in rows if row["uri"] in names and names[row["uri"]] not in known)
-    refuse(failures, total=len(listings), what="slides were refused")
-    return dict(counts)
+    counts["purged"] = len(listed) - len(listings)
+    intake.report(entry.changes, counts["purged"])
+    if read_whole:
+        record_whole_digests(store, cohort, entry.rows.values())
+    refuse(unlocated | unreadable | entry.failures, total=len(listed) + len(unlocated), what="slides were refused")
+    return dict(+counts)
+
+
+class _Entry:
+    """Enters files in a cohort's rows: each as a new slide, as a known one, or not at all."""
+
+    def __init__(self, intake: Intake, files: Sequence[tuple[Listing, SlideRow]], replace: bool) -> None:
+        self._intake, self._files, self._replace = intake, files, replace
+        self._begin({})
+
+    def _begin(self, slides: dict[str, SlideRow]) -> None:
+        self.rows: dict[str, SlideRow] = {}  # by file
+        self.changes: dict[str, str] = {}  # by slide
+        self.failures: dict[str, str] = {}
+        self._slides = slides
+        self._by_uri = {row["uri"]: name for name, row in slides.items()}
+        self._by_digest: dict[str, list[str]] = {}
+        for name, row in slides.items():
+            self._by_digest.setdefault(row["digest"], []).append(name)
+
+    def enter(self, slides: dict[str, SlideRow]) -> None:
+        self._begin(slides)
+        # Files that the cohort has go first, so that their copies and namesakes are the ones refused.
+        for listing, file in sorted(self._files, key=lambda pair: pair[0].file not in self._by_uri):
+            try:
+                self._enter(listing, file)
+            except (SlideError, OSError) as error:
+                self.failures[listing.file] = str(error)
+
+    def _enter(self, listing: Listing, file: SlideRow) -> None:
+        name = slide_name(listing.file)
+        old, same = self._earlier(name, file)
+        is_that_file = bool(old and same and (old["uri"] == listing.file or not remote.exists(old["uri"])))
+        new = with_file(self._intake.row(name, listing, old, same_content=is_that_file), file, same=same)
+        self._slides[new["slide"]] = self.rows[listing.file] = new
+        self._by_digest.setdefault(new["digest"], []).append(new["slide"])
+        self.changes[new["slide"]] = _change(old, new)
+
+    def _earlier(self, name: str, file: SlideRow) -> tuple[SlideRow | None, bool]:
+        """The row that a file already has, by its place, content or name, and whether the content is the same."""
+        in_place = file["uri"] in self._by_uri
+        namesake = self._slides.get(self._by_uri.get(file["uri"], name))
+        if namesake and same_content(file, namesake):
+            if namesake["slide"] in self.changes:
+                raise _copy_of(namesake)
+            return namesake, True
+        alike = (self._slides[slide] for slide in self._by_digest.get(file["digest"], []))
+        if twin := next((row for row in alike if same_content(file, row)), None):
+            if still_holds(twin):
+                raise _copy_of(twin)
+            if not remote.exists(twin["uri"]):  # else the files have swapped names, and each slide is changed
+                if in_place:
+                    raise SlideError(f"it now holds the slide {twin['slide']}. Remove one of the two, and add it again")
+                return twin, True
+        if namesake and namesake["uri"] and not in_place:
+            clash = f"another slide, {namesake['uri']}, has the same name. Rename one, or use another cohort"
+            if namesake["slide"] in self.changes:
+                raise SlideError(clash)
+            if not self._replace:
+                raise SlideError(f"{clash}. If this is to take its place, give --replace")
+        return namesake, False
+
+
+def _copy_of(row: SlideRow) -> SlideError:
+    return SlideError(f"it is a copy of {row['uri']}, and copies could fall on both sides of a split. Add only one")
+
+
+def _change(old: SlideRow | None, new: SlideRow) -> str:
+    if old is None or old["uri"] is None:
+        return "added"
+    if old["revision"] != new["revision"]:
+        return _CHANGED
+    if old["uri"] != new["uri"]:
+        return "moved"
+    return "unchanged" if old | {key: new[key] for key in ("stamp", "whole_digest")} == new else "updated"
 
 
 def refresh_slides(store: Store, cohort: str, slides: Sequence[SlideRow]) -> dict[str, str]:
     """Enter the changes of files that were written to since they were added. Returns those that fail."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        touched = [row for row, same in zip(slides, pool.map(_untouched, slides), strict=True) if not same]
-    known = _by("uri", touched)
-    rows, failures = inspect_slides(list(map(Listing, known)), Naming(None), None, _by("slide", touched))
+
+    def is_touched(row: SlideRow) -> bool:  # one that is gone may have been archived, and its vectors stand
+        return not is_untouched(row) and remote.exists(row["uri"])
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        touched = [row for row, changed in zip(slides, pool.map(is_touched, slides), strict=True) if changed]
+    files, failures = inspect_slides([Listing(row["uri"]) for row in touched], None, touched)
 
     def enter(stored: dict[str, SlideRow]) -> None:
-        for row in rows:
-            name = known[row["uri"]]["slide"]
-            revision = revision_of(cohort, name, row["digest"], row["mpp"])
-            if name in stored:
-                if stored[name]["revision"] != revision:
-                    log.info("%s has changed, so its vectors are out of date.", row["uri"])
-                stored[name] |= row | {"slide": name, "revision": revision}
+        for name, old in stored.items():
+            if file := files.get(old["uri"]):
+                stored[name] = with_file(old, file, same=same_content(file, old))
+                if stored[name]["revision"] != old["revision"]:
+                    log.info("%s has changed, so its vectors are out of date.", old["uri"])
 
-    if rows:
+    if files:
         change_slides(store, cohort, enter)
     return failures
 
@@ -101,100 +184,6 @@ def exclude_slides(store: Store, cohort: str, names: Sequence[str], reason: str 
 def find_slide(name: str, slides: Iterable[str]) -> str:
     """A slide by its name, or by its file's."""
     known = set(slides)
-    if (found := name if name in known else files.slide_name(Path(name))) not in known:
+    if (found := name if name in known else slide_name(name)) not in known:
         raise unknown("slide", name, known)
     return found
-
-
-def inspect_slides(
-    listings: Sequence[Listing], naming: Naming, mpp: float | None, known: dict[str, SlideRow]
-) -> tuple[list[SlideRow], dict[str, str]]:
-    """What the files and the user say of each slide, and why the others are refused."""
-    if mpp is not None and not scale.FINEST_MPP <= mpp <= scale.COARSEST_MPP:
-        raise InputError(f"--mpp {mpp:g} is no scanner's. Give µm per pixel: about 0.25 at 40×, or 0.5 at 20×.")
-    by_uri, by_digest = _by("uri", known.values()), _by("digest", known.values())
-
-    def inspect(listing: Listing) -> SlideRow | str:
-        name = files.slide_name(Path(listing.file))
-        try:
-            row = naming.stated(name, listing.patient) | (listing.described or {})
-            old = by_uri.get(listing.file) or known.get(name, {})
-            measured, stated = _measure(listing.file, old)
-            old = old or by_digest.get(measured["digest"], {})  # it may have been renamed
-            return row | measured | _scale(listing.mpp, stated, mpp, old, measured)
-        except (SlideError, OSError) as error:
-            return str(error)
-
-    rows, failures = [], {}
-    with ThreadPoolExecutor(_THREADS) as pool, progress("Opening slides", len(listings)) as show:
-        for done, (listing, row) in enumerate(zip(listings, pool.map(inspect, listings), strict=True), 1):
-            if isinstance(row, str):
-                failures[listing.file] = row
-            else:
-                rows.append(row)
-            show(done, f"{done:,} of {len(listings):,}")
-    return rows, failures
-
-
-def _by(key: str, rows: Iterable[SlideRow]) -> dict[str, SlideRow]:
-    return {row[key]: row for row in rows}
-
-
-def _measure(uri: str, old: SlideRow) -> tuple[SlideRow, scale.Stated]:
-    row = {"uri": uri, "stamp": files.stamp(uri)}
-    if (old.get("uri"), old.get("stamp")) == (uri, row["stamp"]):
-        stated = (old["mpp"], old["mpp"]) if old["mpp_source"] == "file" else None
-        return row | {key: old[key] for key in ("width", "height", "digest")}, stated
-    from slidelake.slides.slide import open_slide  # OpenSlide and OpenCV take a moment to import
-
-    with remote.local_copy(uri) as path, open_slide(path, warily=True) as slide:
-        measured = {"width": slide.width, "height": slide.height, "digest": files.content_digest(path)}
-        return row | measured, slide.stated_mpp
-
-
-def _scale(listed: float | None, stated: scale.Stated, option: float | None, old: SlideRow, new: SlideRow) -> SlideRow:
-    """A manifest overrules the file, and the file --mpp. What the user once gave stands for the same picture."""
-    if listed is not None:
-        if not scale.FINEST_MPP <= listed <= scale.COARSEST_MPP:
-            raise SlideError(f"the manifest's mpp, {listed:g}, is no scanner's. Give µm per pixel")
-        return {"mpp": float(listed), "mpp_source": "manifest"}
-    same_picture = (old.get("width"), old.get("height")) == (new["width"], new["height"])
-    earlier = {key: old[key] for key in ("mpp", "mpp_source")} if same_picture else {}
-    if earlier.get("mpp_source") == "manifest":
-        return earlier
-    try:
-        return {"mpp": scale.believe(stated), "mpp_source": "file"}
-    except SlideError:
-        if option is not None and not scale.is_overview(stated):
-            return {"mpp": float(option), "mpp_source": "option"}
-        if earlier.get("mpp_source") == "option":
-            return earlier
-        raise
-
-
-def _untouched(row: SlideRow) -> bool:
-    try:
-        return files.stamp(row["uri"]) == row["stamp"]
-    except SlideError:
-        return True  # it may have been archived: its vectors stand, and embedding it would say so
-
-
-def _earlier(row: SlideRow, namesake: SlideRow | None, twin: SlideRow | None) -> SlideRow | None:
-    """The row that this file already has, under its name or, if it was renamed, by its content."""
-
-    def elsewhere(other: SlideRow) -> bool:
-        return other["uri"] not in (None, row["uri"]) and remote.exists(other["uri"])
-
-    if twin and twin is not namesake and elsewhere(twin) and _untouched(twin):
-        raise SlideError(f"it is a copy of {twin['uri']}, and copies could fall on both sides of a split. Add only one")
-    if namesake and namesake is not twin and elsewhere(namesake):
-        raise SlideError(f"another slide, {namesake['uri']}, has the same name. Rename one, or use another cohort")
-    return namesake or (twin if twin and not elsewhere(twin) else None)
-
-
-def _change(old: SlideRow | None, new: SlideRow) -> str:
-    if old is None or old["uri"] is None:
-        return "added"
-    if old["revision"] != new["revision"]:
-        return "changed (to be embedded again)"
-    return "moved" if old["uri"] != new["uri"] else "updated" if old != new else "unchanged"

@@ -5,27 +5,48 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import xxhash
+
 from slidelake import remote
 from slidelake.errors import SlideError
+from slidelake.slides import names
 from slidelake.slides.names import PICTURE_SUFFIXES, SLIDE_SUFFIXES
 
 _SAMPLES, _SAMPLE_BYTES = 16, 16_384
+_BLOCK_BYTES = 4 << 20
 _MISSING = "the file is not there. Run add-slides on the folder that now holds it, with its manifest if it has one"
 
 
-def find_slides(folder: Path, *, pictures: bool) -> Iterator[Path]:
+def find_slides(folder: Path, *, pictures: bool, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """The slides below a folder. A folder of DICOM files is one slide."""
+    if folder.resolve() in above:  # a link leads back here
+        return
     suffixes = SLIDE_SUFFIXES | PICTURE_SUFFIXES if pictures else SLIDE_SUFFIXES
-    entries = [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
+    try:
+        entries = [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
+        folders = {entry for entry in entries if entry.is_dir()}
+    except OSError:
+        yield folder  # to be refused by name, with the cause, among the slides
+        return
     if dicom_files(folder):
         yield folder
     mirax_data = {entry.stem for entry in entries if entry.suffix.lower() == ".mrxs"}
     for entry in entries:
-        if entry.is_dir():
+        if entry in folders:
             if entry.name not in mirax_data:
-                yield from find_slides(entry, pictures=pictures)
+                yield from find_slides(entry, pictures=pictures, above=(*above, folder.resolve()))
         elif entry.suffix.lower() in suffixes:
             yield entry
+
+
+def printable(path: str | os.PathLike[str]) -> str:
+    """A path as text that can be shown and stored: bytes that are not UTF-8 become `\\xe9`."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def require_utf8(path: str) -> None:
+    if printable(path) != path:
+        raise SlideError("its name, or its folder's, is not UTF-8. Rename it")
 
 
 def dicom_files(folder: Path) -> list[Path]:
@@ -33,8 +54,7 @@ def dicom_files(folder: Path) -> list[Path]:
 
 
 def slide_name(path: Path) -> str:
-    is_folder = path.is_dir() or path.suffix[1:].isdigit()  # on S3, one that is named by a DICOM UID
-    return path.name if is_folder else path.stem.removesuffix(".ome")
+    return names.slide_name(path)
 
 
 def stamp(uri: str) -> str:
@@ -50,7 +70,7 @@ def stamped_bytes(stamp: str) -> int:
 
 
 def content_digest(path: Path) -> str:
-    """A digest of each file's size and evenly spread samples: reading a cohort whole would take hours."""
+    """A digest of each file's size and evenly spread samples. It tells slides apart, but may miss an edit."""
     digest = hashlib.sha256()
     for member in members(path):
         with member.open("rb") as file:
@@ -59,6 +79,15 @@ def content_digest(path: Path) -> str:
             for sample in range(_SAMPLES):
                 file.seek(max(0, size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
                 digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def whole_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for member in members(path):
+        with member.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                digest.update(block)
     return digest.hexdigest()
 
 

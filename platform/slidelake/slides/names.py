@@ -12,11 +12,18 @@ _OTHER_SUFFIXES = {".ome", ".btf", ".tf2", ".tf8", ".qptiff", ".dcm", ".vsi", ".
 _OTHER_SUFFIXES |= {".jp2", ".bmp", ".webp", ".zarr", ".npy", ".npz", ".pth", ".pkl"}
 _SUFFIXES = {*SLIDE_SUFFIXES, *PICTURE_SUFFIXES, *FEATURE_SUFFIXES, *_OTHER_SUFFIXES}
 
+# R makes names valid by writing dots for dashes, and an X before a digit. cBioPortal's CPTAC tables have that X.
 _TCGA = re.compile(
-    r"(?P<patient>TCGA-(?P<site>\w\w)-\w{4})(?![A-Z0-9])"
-    r"(?:-(?P<sample>\d\d)[A-Z]?(?:-\d\d\w?-(?P<section>DX|TS|BS|MS))?)?"
+    r"TCGA[-.](?P<site>\w\w)[-.](?P<participant>\w{4})(?![A-Z0-9])"
+    r"(?:[-.](?P<sample>\d\d)[A-Z]?(?![A-Z0-9])(?:[-.]\d\d\w?[-.](?P<section>DX|TS|BS|MS))?)?"
 )
-_CPTAC = re.compile(r"(?P<patient>C3[LN]-\d{5}|\d\d(?:BR|CO|OV)\d{3})(?![A-Z0-9])")
+_CPTAC_2 = re.compile(r"X?(?P<patient>\d\d(?:BR|CO|OV)\d{3})(?![A-Z0-9])(?P<normal>\.N$)?")
+# CPTAC 3 mostly numbers its slides of normal tissue from 26 to 30. Its protein tables mark normal samples with `.N`.
+_CPTAC_3 = re.compile(r"(?P<patient>C3[LN][-.]\d{5})(?![A-Z0-9])(?P<normal>[-.](?:2[6-9]|30)(?![A-Z0-9])|\.N$)?")
+
+_NORMAL = re.compile(r"\b(normal|nat|healthy|non ?tumou?r(al|ous)?|non ?neoplastic)\b")
+_TUMOUR = re.compile(r"\b(tumou?r|cancer)\b")
+_TUMOUR_TYPES = {"metasta": "metastatic", "recurren": "recurrent", "primary": "primary"}
 
 
 @dataclass(frozen=True)
@@ -41,14 +48,23 @@ def parse_barcode(name: str) -> Barcode | None:
     name = name.upper()
     if tcga := _TCGA.match(name):
         return Barcode(
-            patient=tcga["patient"],
+            patient=f"TCGA-{tcga['site']}-{tcga['participant']}",
             sample_type=tcga["sample"] and _sample_type(int(tcga["sample"])),
             preparation=tcga["section"] and ("diagnostic" if tcga["section"] == "DX" else "frozen"),
             site=tcga["site"],
         )
-    if cptac := _CPTAC.match(name):
-        return Barcode(cptac["patient"])
+    if cptac := _CPTAC_2.match(name) or _CPTAC_3.match(name):
+        return Barcode(cptac["patient"].replace(".", "-"), cptac["normal"] and "normal")
     return None
+
+
+def read_sample_type(text: str) -> str | None:
+    """The sample type in words such as GDC's `Solid Tissue Normal` or TCIA's `tumor_tissue`, if they give one."""
+    words = re.sub(r"[\W_]+", " ", text.casefold())
+    normal, tumour = _NORMAL.search(words), _TUMOUR.search(_NORMAL.sub("", words))
+    if normal:
+        return "normal" if not tumour or "adjacent" in words else None
+    return next((kind for word, kind in _TUMOUR_TYPES.items() if word in words), tumour[0] if tumour else None)
 
 
 def _sample_type(code: int) -> str:

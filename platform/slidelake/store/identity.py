@@ -5,12 +5,79 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+from slidelake.errors import InputError, SlideError
 from slidelake.slides.names import parse_barcode, slide_name
 
 KeyedBy = Literal["patient", "slide", "either"]
 """What a table's identifiers name. With `either`, its header does not say."""
 
 _NUMBER = re.compile(r"(\d+)(\.0+)?")
+_PATIENT_HEADER = re.compile(r"patient|case|subject|participant|donor", re.IGNORECASE)
+_SLIDE_HEADER = re.compile(r"slide|(?<!pro)file|wsi|image|path$", re.IGNORECASE)
+
+
+def from_name(slide: str) -> dict[str, Any]:
+    """A new slide's row, before the user's word is laid over it."""
+    barcode = parse_barcode(slide)
+    return {"slide": slide, "patient": slide} | (vars(barcode) if barcode else {})
+
+
+def without_decimals(identifiers: Sequence[str | None]) -> list[str | None]:
+    """pandas writes 101 as `101.0` in a column that has gaps. Beside `1.1`, though, `1.0` is a name."""
+    if all(_NUMBER.fullmatch(text) for text in identifiers if text):
+        return [text and text.partition(".")[0] for text in identifiers]
+    return list(identifiers)
+
+
+class Naming:
+    """Whose a slide is: as a manifest says, or else a pattern, the file itself, a barcode, or the slide's name."""
+
+    def __init__(self, pattern: str | None, *, replace: bool = False, refine: bool = False) -> None:
+        """A pattern reassigns known slides only with `replace` or, if nobody said whose they are, with `refine`."""
+        try:
+            self._pattern = re.compile(pattern) if pattern else None
+        except re.error as error:
+            raise InputError(f"--patient-regex {pattern!r} is not a regular expression: {error}.") from None
+        self._replace, self._refine = replace, refine
+
+    def given(self, slide: str, listed: str | None = None, written: str | None = None) -> str | None:
+        """The patient that a manifest lists, the pattern finds or the file has written in it, if there is one."""
+        if listed:
+            barcode = parse_barcode(listed)
+            return barcode.patient if barcode else listed
+        if not self._pattern:
+            return written
+        if not (found := self.found(slide)):
+            raise SlideError(f"its name does not match --patient-regex {self._pattern.pattern!r}. Widen that")
+        return found
+
+    def found(self, slide: str) -> str | None:
+        if not self._pattern or not (match := self._pattern.search(slide)):
+            return None
+        return match["patient" if "patient" in self._pattern.groupindex else min(1, self._pattern.groups)]
+
+    def of_new(self, slide: str, listed: str | None = None, written: str | None = None) -> str:
+        return self.given(slide, listed, written) or from_name(slide)["patient"]
+
+    def stated(self, slide: str) -> dict[str, str]:
+        return {"patient": self.of_new(slide)}
+
+    def of_known(
+        self, known: Mapping[str, Any], slide: str, listed: str | None, written: str | None, *, same_content: bool
+    ) -> str:
+        """The patient of a slide that the cohort has. Unless the content is the same, only the name ties the two."""
+        patient, unstated = known["patient"], known["patient"] == from_name(known["slide"])["patient"]
+        if self._replace:
+            return self.given(slide, listed, written) or patient
+        claimed = self.given(slide, listed) if listed else written
+        if claimed not in (None, patient) and not same_content and not unstated:
+            raise SlideError(
+                f"it is given to {claimed}, but the cohort's slide {known['slide']} is {patient}'s. "
+                "If it is another slide, rename the file; to correct the patient, give --replace"
+            )
+        if listed or (unstated and self._refine):
+            return self.given(slide, listed) or patient
+        return patient
 
 
 class Patients:
@@ -46,6 +113,14 @@ class Patients:
 
         return [patient(identifier) for identifier in identifiers]
 
+    def keyed_by(self, header: str, identifiers: Iterable[str]) -> KeyedBy:
+        """What a column names: as its header says or, failing that, as the cohort shows."""
+        patients, slides = bool(_PATIENT_HEADER.search(header)), bool(_SLIDE_HEADER.search(header))
+        if patients == slides and not self.ambiguous(distinct := set(identifiers)):
+            named, owned = (set(filter(names.get, distinct)) for names in (self._by_name, self._by_slide))
+            patients, slides = named > owned, owned > named
+        return "either" if patients == slides else "patient" if patients else "slide"
+
     def ambiguous(self, identifiers: Iterable[str]) -> list[str]:
         """The identifiers that name one patient, and also a slide of another."""
         readings = ((text, self._by_name.get(text), self._by_slide.get(text)) for text in dict.fromkeys(identifiers))
@@ -60,20 +135,25 @@ class Lookup:
     """Values by name, as it is or as a table may spell it: in another case, as `101.0`, or as a file's name."""
 
     def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
-        self._exact = dict(pairs := list(pairs))
+        self._exact = dict(pairs)
         self._alike: dict[str, set[str]] = {}
-        for name, value in pairs:
+        for name, value in self._exact.items():
             self._alike.setdefault(_spelling(name), set()).add(value)
 
     def get(self, name: str) -> str | None:
         if name in self._exact:
             return self._exact[name]
+        if (stem := _without_extension(name)) in self._exact:
+            return self._exact[stem]
         values = self._alike.get(_spelling(name), set())
         return min(values) if len(values) == 1 else None
 
 
+def _without_extension(name: str) -> str:
+    stem = slide_name(name.replace("\\", "/"))
+    return name if name.endswith(stem) else stem  # with no extension, `1234/21` is a case number and no path
+
+
 def _spelling(name: str) -> str:
-    if not name.endswith(stem := slide_name(name)):  # without an extension, `1234/21` is no path but a case number
-        name = stem
-    name = unicodedata.normalize("NFC", name).casefold()  # macOS keeps accents apart from their letters
+    name = unicodedata.normalize("NFC", _without_extension(name)).casefold()  # macOS parts accents from letters
     return number[1] if (number := _NUMBER.fullmatch(name)) else name

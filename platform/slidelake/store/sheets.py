@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from slidelake.errors import SlidelakeError
 from slidelake.store.identity import KeyedBy, Patients
 from slidelake.store.store import Store
 
@@ -29,7 +30,7 @@ class Sheet:
     """Whether its values stand where other tables disagree."""
     keyed_by: KeyedBy | None = None
     origin: str | None = None
-    """The file that it was read from. Early lakes recorded neither this nor `keyed_by`."""
+    """A digest of the path that it was read from. Early lakes recorded neither this nor `keyed_by`."""
 
 
 def decode(row: Mapping[str, Any], columns: Callable[[str], bool] | None = None) -> Sheet:
@@ -58,13 +59,25 @@ def read_sheets(store: Store, kind: Kind, columns: Callable[[str], bool] | None 
     return [decode(row, columns) for row in store["sheets"].read().filter(pc.field("kind") == kind).to_pylist()]
 
 
-def put_sheet(store: Store, sheet: Sheet) -> None:
+def read_namesakes(store: Store, cohort: str, name: str) -> dict[str, Sheet]:
+    """A cohort's label tables of this name, with or without folders before it."""
+    rows = store["sheets"].read(where=(pc.field("cohort") == cohort) & (pc.field("kind") == "labels")).to_pylist()
+    return {row["source"]: decode(row) for row in rows if f"/{row['source']}".endswith(f"/{name}")}
+
+
+def put_sheet(store: Store, sheet: Sheet, *, replace: bool = True) -> None:
     """Add a table, in place of the cohort's earlier one of that name."""
     table, row = store["sheets"], encode(sheet)
     same = (
         (pc.field("cohort") == sheet.cohort) & (pc.field("kind") == sheet.kind) & (pc.field("source") == sheet.source)
     )
-    table.change(lambda rows: pa.concat_tables([rows.filter(~same), table.rows([row])]))
+
+    def put(rows: pa.Table) -> pa.Table:
+        if not replace and rows.filter(same).num_rows:
+            raise SlidelakeError(f"Another job has just added a table named {sheet.source}. Run this again.")
+        return pa.concat_tables([rows.filter(~same), table.rows([row])])
+
+    table.change(put)
 
 
 def row_patients(sheet: Sheet, patients: Patients) -> list[str | None]:

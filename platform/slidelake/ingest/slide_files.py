@@ -1,0 +1,174 @@
+"""What slide files hold, and whether that is what the lake has recorded."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from slidelake import remote
+from slidelake.console import log, progress
+from slidelake.errors import SlideError, counted
+from slidelake.ingest.catalogue import SlideRow, change_slides
+from slidelake.ingest.manifest import Listing
+from slidelake.slides import files, scale
+from slidelake.slides.names import slide_name
+from slidelake.store.store import Store, revision_of
+
+THREADS = 8
+_DIGESTS_PER_COMMIT = 200
+_NOTICEABLE_BYTES = 10 << 30
+
+
+def inspect_slides(
+    listings: Sequence[Listing], mpp: float | None, known: Iterable[SlideRow]
+) -> tuple[dict[str, SlideRow], dict[str, str]]:
+    """By file, the columns of `slides` that it gives, or why it is refused."""
+    rows = list(known)
+    by_uri, by_digest, by_name = ({row[key]: row for row in rows} for key in ("uri", "digest", "slide"))
+
+    def inspect(listing: Listing) -> SlideRow | str:
+        try:
+            file, stated = _measure(listing.file, by_uri.get(listing.file, {}))
+            twin = by_digest.get(file["digest"])
+            if twin and twin["stamp"] != file["stamp"]:
+                _whole_digest(file)  # it will be needed, and here it is read in parallel
+            old = by_uri.get(listing.file) or twin or by_name.get(slide_name(listing.file), {})
+            return file | _scale(listing.mpp, stated, mpp, old, file)
+        except SlideError as error:
+            return str(error)
+        except OSError as error:
+            return f"it cannot be read ({error}). Check the file and its permissions"
+
+    inspected, failures = {}, {}
+    with ThreadPoolExecutor(THREADS) as pool, progress("Opening slides", len(listings)) as show:
+        for done, (listing, file) in enumerate(zip(listings, pool.map(inspect, listings), strict=True), 1):
+            if isinstance(file, str):
+                failures[files.printable(listing.file)] = file
+            else:
+                inspected[listing.file] = file
+            show(done, f"{done:,} of {len(listings):,}")
+    return inspected, failures
+
+
+def _measure(uri: str, old: SlideRow) -> tuple[SlideRow, scale.Stated]:
+    files.require_utf8(uri)
+    file = {"uri": uri, "stamp": files.stamp(uri)}
+    if old.get("stamp") == file["stamp"]:
+        stated = (old["mpp"], old["mpp"]) if old["mpp_source"] == "file" else None
+        return file | {key: old[key] for key in ("width", "height", "digest", "whole_digest")}, stated
+    from slidelake.slides.slide import open_slide  # OpenSlide and OpenCV take a moment to import
+
+    with remote.local_copy(uri) as path, open_slide(path, warily=True) as slide:
+        whole = files.whole_digest(path) if remote.is_remote(uri) else None  # so as not to download it again
+        digests = {"digest": files.content_digest(path), "whole_digest": whole}
+        return file | digests | {"width": slide.width, "height": slide.height}, slide.stated_mpp
+
+
+def _scale(listed: float | None, stated: scale.Stated, option: float | None, old: SlideRow, new: SlideRow) -> SlideRow:
+    """A manifest overrules the file, and the file --mpp. What the user once gave stands for the same picture."""
+    if listed is not None:
+        if not scale.FINEST_MPP <= listed <= scale.COARSEST_MPP:
+            raise SlideError(f"the manifest's mpp, {listed:g}, is no scanner's. Give µm per pixel")
+        return {"mpp": float(listed), "mpp_source": "manifest"}
+    same_picture = (old.get("width"), old.get("height")) == (new["width"], new["height"])
+    earlier = {key: old[key] for key in ("mpp", "mpp_source")} if same_picture else {}
+    if earlier.get("mpp_source") == "manifest":
+        return earlier
+    try:
+        return {"mpp": scale.believe(stated), "mpp_source": "file"}
+    except SlideError:
+        if option is not None and not scale.is_overview(stated):
+            return {"mpp": float(option), "mpp_source": "option"}
+        if earlier.get("mpp_source") == "option":
+            return earlier
+        raise
+
+
+def is_untouched(row: SlideRow) -> bool:
+    """Whether a slide's file is there, with the size and modification time that were recorded."""
+    try:
+        return files.stamp(row["uri"]) == row["stamp"]
+    except SlideError:
+        return False
+
+
+def still_holds(row: SlideRow) -> bool:
+    """Whether a slide's file is there, and is still that slide by its samples."""
+    if is_untouched(row):
+        return True
+    try:
+        with remote.local_copy(row["uri"]) as path:
+            return files.content_digest(path) == row["digest"]
+    except (SlideError, OSError):
+        return False
+
+
+def same_content(file: SlideRow, known: SlideRow) -> bool:
+    """The samples settle most differences. Where they agree on a file that may have been written to, all bytes do."""
+    if file["digest"] != known["digest"]:
+        return False
+    in_place = file["uri"] == known["uri"]
+    if file["stamp"] == known["stamp"] and (in_place or not remote.exists(known["uri"])):
+        return True
+    if known["whole_digest"] or is_untouched(known):
+        return _whole_digest(file) == _whole_digest(known)
+    # The earlier bytes were never read whole. Copying changes the time, but in place it is writing that does.
+    return not in_place
+
+
+def with_file(row: SlideRow, file: SlideRow, *, same: bool) -> SlideRow:
+    """A slide's row, once `file` is its file. A new revision puts its vectors out of date."""
+    new = row | file
+    if same:
+        new["whole_digest"] = file["whole_digest"] or row["whole_digest"]
+        if new["mpp"] == row["mpp"]:
+            return new
+    samples_agree = row["digest"] == new["digest"]
+    if samples_agree and not (same and row["revision"] == _revision(row)):  # an edit lies between the samples
+        return new | {"revision": _revision(new, _whole_digest(new))}
+    return new | {"revision": _revision(new)}
+
+
+def _revision(row: SlideRow, *more: str) -> int:
+    return revision_of(row["cohort"], row["slide"], row["digest"], row["mpp"], *more)
+
+
+def _whole_digest(row: SlideRow) -> str:
+    if not row["whole_digest"]:
+        with remote.local_copy(row["uri"]) as path:
+            row["whole_digest"] = files.whole_digest(path)
+    return row["whole_digest"]
+
+
+def record_whole_digests(store: Store, cohort: str, slides: Iterable[SlideRow]) -> None:
+    """Read slides whole, once, so that a touch or a copy can later be told from an edit. It may be interrupted."""
+    lacking = [row for row in slides if not row["whole_digest"]]
+    if (size := sum(files.stamped_bytes(row["stamp"]) for row in lacking)) > _NOTICEABLE_BYTES:
+        log.info(
+            "The slides can be used now. Reading %s whole (%.0f GB), to tell later whether a file has changed.",
+            counted(len(lacking), "slide"),
+            size / 1e9,
+        )
+    unrecorded: list[SlideRow] = []
+
+    def read(row: SlideRow) -> SlideRow:
+        try:
+            _whole_digest(row)
+        except (SlideError, OSError) as error:
+            log.warning("%s could not be read to its end: %s.", row["uri"], error)
+        return row
+
+    def enter(stored: dict[str, SlideRow]) -> None:
+        for row in unrecorded:
+            if stored.get(row["slide"], {}).get("stamp") == row["stamp"] and is_untouched(row):
+                stored[row["slide"]]["whole_digest"] = row["whole_digest"]
+
+    with ThreadPoolExecutor(THREADS) as pool, progress("Reading slides", len(lacking)) as show:
+        try:
+            for done, row in enumerate(pool.map(read, lacking), 1):
+                unrecorded.append(row)
+                if len(unrecorded) == _DIGESTS_PER_COMMIT:
+                    change_slides(store, cohort, enter)
+                    unrecorded.clear()
+                show(done, f"{done:,} of {len(lacking):,}")
+        finally:
+            if unrecorded:
+                change_slides(store, cohort, enter)
