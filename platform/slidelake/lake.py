@@ -49,6 +49,7 @@ class Lake:
         self.uri = remote.resolve(uri)
         self._resources = Resources(address or os.environ.get("RAY_ADDRESS") or None, **resources)
         self._store = Store(self.uri)
+        self._commits_are_atomic = False
 
     def __repr__(self) -> str:
         return f"Lake({self.uri!r})"
@@ -61,7 +62,9 @@ class Lake:
 
     def _writable(self, *, new: bool = False) -> Store:
         store = self._store if new else self._existing
-        require_atomic_commits(self.uri)
+        if not self._commits_are_atomic:
+            require_atomic_commits(self.uri)
+            self._commits_are_atomic = True
         return store
 
     def add_slides(
@@ -347,7 +350,7 @@ class Lake:
 
     def check(self) -> list[str]:
         """Read everything that is stored. Returns what is wrong, which is usually nothing."""
-        from slidelake.store.upkeep import check
+        from slidelake.store.check import check
 
         return check(self._existing)
 

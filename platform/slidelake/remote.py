@@ -20,14 +20,18 @@ from slidelake.outputs import replacing
 
 T = TypeVar("T")
 
+_Settings = frozenset[tuple[str, str]]
+
 S3 = "s3://"
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")  # those that Lance heeds
 _PATIENCE_S = 300
 _NOTICE_S = 30
 # Arrow and Lance raise one type for every cause.
 _OUTAGE = re.compile(
     r"NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|REQUEST_TIMEOUT|HTTP status 5\d\d"
-    r"|error sending request|body error|timed out|status code: 5\d\d"
+    r"|error sending request|body error|error decoding response body|timed out|status code: (5\d\d|429)"
 )
+_DENIAL = re.compile(r"ACCESS_DENIED|status code: 40[013]|Permission denied|Too many open files")
 
 
 def is_remote(uri: str) -> bool:
@@ -37,10 +41,12 @@ def is_remote(uri: str) -> bool:
 def resolve(place: str | os.PathLike[str]) -> str:
     """An absolute path or an S3 URI: what means the same to every process."""
     text = os.fspath(place)
+    if not text or (is_remote(text) and not text.removeprefix(S3).partition("/")[0]):
+        raise InputError(f"{text!r} names no {'bucket' if text else 'file or folder'}. Is a variable unset?")
     if is_remote(text):
         # Without keys, S3 clients would ask the cloud's metadata address for some.
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-        if os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://"):
+        if (_endpoint(_settings()) or "").startswith("http://"):
             os.environ.setdefault("AWS_ALLOW_HTTP", "true")  # Lance wants to be told twice
         return text.rstrip("/")
     if "://" in text:
@@ -52,16 +58,44 @@ def filesystem(uri: str) -> tuple[fs.FileSystem, str]:
     uri = resolve(uri)
     if not is_remote(uri):
         return fs.LocalFileSystem(), uri
-    return _s3(frozenset(it for it in os.environ.items() if it[0].startswith("AWS_"))), uri.removeprefix(S3)
+    return _s3(_region(uri), _settings()), uri.removeprefix(S3)
 
 
-@functools.lru_cache(1)
-def _s3(environment: frozenset[tuple[str, str]]) -> fs.S3FileSystem:
-    """Kept, with its connections, while the settings stand."""
-    settings = dict(environment)
-    region = settings.get("AWS_REGION") or settings.get("AWS_DEFAULT_REGION") or "us-east-1"
-    endpoint = settings.get("AWS_ENDPOINT_URL")
-    return fs.S3FileSystem(region=region, endpoint_override=endpoint, connect_timeout=10, request_timeout=60)
+def lance_options(uri: str) -> dict[str, str] | None:
+    """What Lance must be told beyond the environment."""
+    return {"aws_region": _region(uri)} if is_remote(uri) else None
+
+
+def _settings() -> _Settings:
+    """Clients and regions are kept, with their connections, while these stand."""
+    return frozenset(it for it in os.environ.items() if it[0].startswith("AWS_"))
+
+
+def _endpoint(settings: _Settings) -> str | None:
+    return next(filter(None, map(dict(settings).get, _ENDPOINT_VARIABLES)), None)
+
+
+@functools.lru_cache(8)
+def _s3(region: str, settings: _Settings) -> fs.S3FileSystem:
+    return fs.S3FileSystem(region=region, endpoint_override=_endpoint(settings), connect_timeout=10, request_timeout=60)
+
+
+def _region(uri: str) -> str:
+    return _bucket_region(uri.removeprefix(S3).partition("/")[0], _settings())
+
+
+@functools.cache
+def _bucket_region(bucket: str, settings: _Settings) -> str:
+    """The lake and the slides may be in different regions. A server names a bucket's even in a refusal."""
+    import requests
+
+    usual = dict(settings).get("AWS_REGION") or dict(settings).get("AWS_DEFAULT_REGION") or "us-east-1"
+    endpoint = _endpoint(settings) or f"https://s3.{usual}.amazonaws.com"
+    try:
+        answer = requests.head(f"{endpoint.rstrip('/')}/{bucket}", timeout=10)
+    except OSError:  # the request that follows will say what is wrong
+        return usual
+    return answer.headers.get("x-amz-bucket-region") or usual
 
 
 def exists(uri: str) -> bool:
@@ -127,6 +161,11 @@ def _copies_prefix() -> str:
 def is_outage(error: Exception) -> bool:
     """Whether the object store is away, rather than saying no."""
     return bool(_OUTAGE.search(str(error)))
+
+
+def is_out_of_reach(error: Exception) -> bool:
+    """Whether a read failed for a cause that says nothing about the data."""
+    return is_outage(error) or bool(_DENIAL.search(str(error)))
 
 
 def patiently(action: Callable[[], T], uri: str) -> T:

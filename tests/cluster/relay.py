@@ -9,8 +9,12 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def relay(uri, is_away):
-    """Yields another URI for the server. It drops a connection when `is_away` says so of what the client sends."""
+def relay(uri, is_away=lambda _: False, *, answer=lambda _: None):
+    """Yields another URI for the server.
+
+    Of what the client sends, `is_away` says whether to drop the connection, and `answer` may give a status and
+    headers to send in the server's place.
+    """
     port = urllib.parse.urlsplit(uri).port
 
     class Handler(socketserver.BaseRequestHandler):
@@ -20,6 +24,9 @@ def relay(uri, is_away):
                 while True:
                     sender = select.select(list(other), [], [])[0][0]
                     if not (data := sender.recv(1 << 16)) or (sender is self.request and is_away(data)):
+                        return
+                    if sender is self.request and (head := answer(data)):
+                        sender.sendall(f"HTTP/1.1 {head}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n".encode())
                         return
                     other[sender].sendall(data)
 

@@ -5,15 +5,19 @@ import shutil
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
+import slidelake
 from slidelake import remote
-from slidelake.errors import InputError, PartlyFailedError
+from slidelake.errors import InputError, PartlyFailedError, SlidelakeError
 from tests.cluster.cohort import SLIDES, assert_complete
 from tests.cluster.relay import relay
 from tests.slides.mirax import mirax_slide
 from tests.slides.pictures import tissue
+from tests.store.filling import assert_holds, fill, rows_of, vectors_of, write_h5
 
 
 def test_other_schemes_are_refused():
@@ -21,12 +25,18 @@ def test_other_schemes_are_refused():
         remote.resolve("gs://bucket/lake")
 
 
+@pytest.mark.parametrize("place", ["", "s3://", "s3:///lake"])
+def test_an_empty_place_is_not_the_working_folder(place):
+    with pytest.raises(InputError, match="names no"):
+        remote.resolve(place)
+
+
 def test_a_full_scratch_disk_is_not_waited_for():
-    def fill():
+    def write():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with pytest.raises(OSError, match="No space"):
-        remote.patiently(fill, "s3://bucket/slide.svs")
+        remote.patiently(write, "s3://bucket/slide.svs")
 
 
 def test_only_the_copies_of_dead_processes_are_swept(tmp_path, monkeypatch):
@@ -101,3 +111,85 @@ def test_embedding_on_s3_waits_out_outages(s3, cohort, undisturbed, tmp_path, mo
     assert "does not answer" in caplog.text
     assert 0 < max(copies) < len(SLIDES)
     assert not list(tmp_path.glob("slidelake-*"))
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("fault", ["ignores", "refuses"])
+def test_a_server_without_conditional_writes_is_refused_before_anything_is_stored(s3, tmp_path, monkeypatch, fault):
+    monkeypatch.setenv("OBJECT_STORE_CLIENT_MAX_RETRIES", "0")
+
+    def answer(request):
+        if found := re.match(rb"PUT /(\S+) .*if-none-match", request, re.DOTALL):
+            if fault == "refuses":
+                return "501 Not Implemented"
+            with suppress(OSError):  # with the object gone, the condition holds
+                s3.files.delete_file(found[1].decode())
+        return None
+
+    features, uri = write_h5(tmp_path / "p1_a.h5", features=vectors_of("p1_a")), f"s3://bucket/{fault}"
+    with relay(s3.environment["AWS_ENDPOINT_URL"], answer=answer) as endpoint, monkeypatch.context() as patched:
+        patched.setenv("AWS_ENDPOINT_URL", endpoint)
+        with pytest.raises(InputError, match="does not keep to conditional writes"):
+            slidelake.open(uri).import_features("c", features, extractor="e")
+    assert remote.list_files(uri) == []
+    slidelake.open(uri).import_features("c", features, extractor="e")
+    assert not [file for file in remote.list_files(uri) if "probe" in file.path]
+
+
+@pytest.mark.cluster
+def test_each_bucket_is_asked_in_its_own_region(s3, tmp_path, monkeypatch):
+    regions, signed = {"bucket": "eu-north-1", "tables": "ap-south-1"}, set()
+    s3.files.create_dir("tables")
+    with s3.files.open_output_stream("tables/labels.csv") as stream:
+        stream.write(b"patient,age\np1,50\np2,60\n")
+
+    def answer(request):
+        if found := re.match(rb"[A-Z]+ /(\w+).*Credential=\w+/\d+/([\w-]+)/", request, re.DOTALL):
+            signed.add((found[1].decode(), found[2].decode()))
+        elif found := re.match(rb"HEAD /(\w+) ", request):
+            return f"403 Forbidden\r\nx-amz-bucket-region: {regions[found[1].decode()]}"
+        return None
+
+    with relay(s3.environment["AWS_ENDPOINT_URL"], answer=answer) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        lake = slidelake.open("s3://bucket/regions")
+        store = fill(lake.uri, ["p1_a", "p2_a"], gathered=True)
+        store.vectors(store.extractor("e")).stage([rows_of("p2_a", vectors_of("p2_a"))])  # for the purge to find
+        lake.add_labels("c", "s3://tables/labels.csv")
+        lake.remove("c", patients=["p2"], purge=True)
+        assert_holds(lake, ["p1_a"])
+        lake.remove(extractor="e")
+    assert signed == set(regions.items())
+
+
+@pytest.mark.cluster
+def test_failed_reads_are_tried_again_and_never_called_damage(s3, monkeypatch):
+    monkeypatch.setenv("OBJECT_STORE_CLIENT_MAX_RETRIES", "0")
+    monkeypatch.setattr(remote, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: away.clear()))
+    away, denied = [], []
+
+    def meets(patterns, request):
+        return any(re.match(pattern, request) for pattern in patterns)
+
+    def answer(request):
+        return "403 Forbidden" if meets(denied, request) else None
+
+    vectors = rb"GET \S*embeddings\S*/data/"
+    with relay(s3.environment["AWS_ENDPOINT_URL"], lambda request: meets(away, request), answer=answer) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        fill(uri := "s3://bucket/reads", ["p1_a", "p2_a"])
+        for pattern in (vectors, rb"GET \S*slides\S*/data/"):
+            away.append(pattern)  # until the first pause
+            bags = slidelake.open(uri).bags("e", "SELECT cohort, patient FROM slides")
+            assert (bags[0]["features"].numpy() == vectors_of("p1_a")).all()
+            assert not away
+        away.append(vectors)
+        assert slidelake.open(uri).check() == []
+
+        monkeypatch.setattr(remote, "_PATIENCE_S", 0)
+        for fault, cause in [(denied, "403 Forbidden"), (away, "error sending request")]:
+            fault.append(vectors)
+            with pytest.raises(SlidelakeError, match=f"check was not finished.*{cause}"):
+                slidelake.open(uri).check()
+            with pytest.raises(OSError, match=f"embeddings_e.lance cannot be read.*{cause}"):
+                slidelake.open(uri).compact()

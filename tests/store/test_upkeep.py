@@ -98,6 +98,13 @@ def test_damaged_vectors_are_not_copied_and_can_be_removed(lake):
     assert_holds(lake, ["p1_a"])
 
 
+def test_a_file_that_cannot_be_read_is_an_error_that_names_its_table(lake):
+    fill(lake.uri, SLIDES)
+    file_of(lake, "p2_a").unlink()
+    with pytest.raises(OSError, match=r"embeddings_e\.lance cannot be read"):
+        lake.compact()
+
+
 def test_status(lake, cli, tmp_path):
     assert cli("status").status == 2
     fill(lake.uri, {"p1_a": np.ones((1234, 2), np.float16)})

@@ -99,9 +99,12 @@ def _holds(uri: str, table: Table, selection: Selection) -> bool | None:
     if not columns:
         return None
     try:
-        rows = LanceFileReader(uri, columns=columns).read_all().to_table()
-    except (OSError, ValueError):  # cut short, or still being written
-        return None
+        options = {"columns": columns, "storage_options": remote.lance_options(uri)}
+        rows = table.reading(lambda: LanceFileReader(uri, **options).read_all().to_table())
+    except (OSError, ValueError) as error:
+        if remote.is_out_of_reach(error):
+            raise
+        return None  # cut short, or still being written
     if "patient" not in columns:
         return selection.cohort in rows["cohort"].to_pylist()
     return bool(pc.any(selection.mask(rows.group_by(columns).aggregate([]))).as_py())

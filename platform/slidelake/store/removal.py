@@ -7,6 +7,7 @@ import lance
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from slidelake import remote
 from slidelake.store import history
 from slidelake.store.history import SlideState
 from slidelake.store.selection import Selection, as_patients
@@ -84,7 +85,8 @@ def remove_labels(store: Store, cohort: str, source: str) -> None:
 
 
 def remove_extractor(store: Store, name: str) -> None:
-    lance.LanceDataset.drop(store.vectors(store.extractor(name)).uri, ignore_not_found=True)
+    uri = store.vectors(store.extractor(name)).uri
+    lance.LanceDataset.drop(uri, storage_options=remote.lance_options(uri), ignore_not_found=True)
     for table in ("clusters", "patch_scores"):
         if (dataset := store[table].open()) is not None:
             dataset.delete(pc.field("extractor") == name)

@@ -1,5 +1,6 @@
 """The patches most like a given one, by cosine similarity."""
 
+import functools
 import math
 from collections.abc import Collection
 
@@ -63,11 +64,13 @@ def nearest_patches(
         query["use_index"] = sum(it.patches for it in wanted) >= _FEWEST_INDEXED
     elif contents.stale:
         where = f"revision NOT IN ({revisions(contents.stale.values())})"
-    hits = contents.dataset.to_table(
+    search = functools.partial(
+        contents.dataset.to_table,
         columns=["cohort", "patient", "slide", "patch", "x", "y", "extent", "revision", "_distance"],
         nearest=query | {"minimum_nprobes": _PROBES, "refine_factor": max(2, math.ceil(_CANDIDATES / (k + 1)))},
         filter=where,
         prefilter=True,
-    ).filter(pc.field("_distance").is_valid() & ~pc.field("_distance").is_nan())
+    )
+    hits = contents.table.reading(search).filter(pc.field("_distance").is_valid() & ~pc.field("_distance").is_nan())
     hits = hits.filter((pc.field("revision") != entry.revision) | (pc.field("patch") != patch)).sort_by("_distance")[:k]
     return hits.append_column("similarity", pc.subtract(1.0, hits["_distance"])).drop_columns(["revision", "_distance"])

@@ -1,11 +1,13 @@
 """One Lance table, safe for many writers."""
 
+import functools
 import itertools
 import random
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import lance
 import pyarrow as pa
@@ -16,8 +18,11 @@ from lance.fragment import write_fragments
 from slidelake import remote
 from slidelake.errors import InputError
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 1
 _FORMAT_KEY = b"slidelake_format"
+_FROM_LANCE = "External error: "
 
 
 class Table:
@@ -33,15 +38,15 @@ class Table:
             return None
         if self._dataset is not None:
             # Checking a version out shares the caches, and leaves earlier readers on theirs.
-            if not self._version and (latest := self._dataset.latest_version) != self._dataset.version:
-                self._dataset = self._dataset.checkout_version(latest)
+            if not self._version:
+                self._dataset = self.reading(functools.partial(_latest, self._dataset))
             return self._dataset
         try:
-            dataset = lance.dataset(self.uri, version=self._version)
+            dataset = lance.dataset(self.uri, version=self._version, storage_options=remote.lance_options(self.uri))
         except ValueError as error:
             if "was not found" in str(error) and not self._version:
                 return None
-            raise OSError(f"{self.uri} cannot be read: {error}") from None
+            raise OSError(f"{self.uri} cannot be read: {cause_of(error)}") from None
         stored = (dataset.schema.metadata or {}).get(_FORMAT_KEY)
         if stored is None:
             raise InputError(f"{self.uri} was not written by slidelake. Give the lake a folder of its own.")
@@ -54,14 +59,28 @@ class Table:
         """Open the table, making it first if need be, with any `rows`."""
         if (dataset := self.open()) is None:
             self._require_writable()
+            rows = rows or self.schema.empty_table()
             try:
-                lance.write_dataset(rows or self.schema.empty_table(), self.uri, mode="create")
+                lance.write_dataset(rows, self.uri, mode="create", storage_options=remote.lance_options(self.uri))
             except OSError:
                 if self.open() is None:  # otherwise another writer made it first
                     raise
             dataset = self.open()
         assert dataset is not None
         return dataset
+
+    def reading(self, read: Callable[[], T]) -> T:
+        """Wait out an outage. Any other failure to read is an OSError, though Lance raises some as ArrowInvalid."""
+
+        def attempt() -> T:
+            try:
+                return read()
+            except pa.ArrowInvalid as error:
+                if not str(error).startswith(_FROM_LANCE):
+                    raise
+                raise OSError(f"{self.uri} cannot be read: {cause_of(error)}") from None
+
+        return remote.patiently(attempt, self.uri)
 
     def read(self, columns: Sequence[str] | None = None, where: pc.Expression | None = None) -> pa.Table:
         if (dataset := self.open()) is None:
@@ -73,7 +92,7 @@ class Table:
     ) -> pa.Table:
         """A column that is newer than the table is NULL."""
         names, stored = list(columns or self.schema.names), dataset.schema.names
-        rows = dataset.to_table(columns=[name for name in names if name in stored], filter=where)
+        rows = self.reading(lambda: dataset.to_table(columns=[name for name in names if name in stored], filter=where))
         for field in (self.schema.field(name) for name in names if name not in stored):
             rows = rows.append_column(field, pa.nulls(len(rows), field.type))
         return rows.select(names)
@@ -120,3 +139,12 @@ class Table:
     def _require_writable(self) -> None:
         if self._version is not None:
             raise InputError("A snapshot cannot be changed. Use the lake itself.")
+
+
+def _latest(dataset: lance.LanceDataset) -> lance.LanceDataset:
+    return dataset if (latest := dataset.latest_version) == dataset.version else dataset.checkout_version(latest)
+
+
+def cause_of(error: Exception) -> str:
+    """Lance's message, without its wrappers and the places in its source."""
+    return re.sub(rf"{_FROM_LANCE}|LanceError\(IO\): |Generic N/A error: |, /\S+\.rs:\d+:\d+", "", str(error))

@@ -1,100 +1,19 @@
-"""Checking a lake, and keeping it compact."""
+"""Keeping a lake compact."""
 
 import datetime
-from collections import Counter
-from collections.abc import Iterator
-
-import numpy as np
 
 from slidelake import remote
 from slidelake.console import log
-from slidelake.errors import counted, some
+from slidelake.errors import counted
 from slidelake.store import history
 from slidelake.store.leases import end_expired_leases
-from slidelake.store.ledger import Entry, is_intact
 from slidelake.store.runs import read_runs
-from slidelake.store.schemas import TABLES
 from slidelake.store.search import build_index, lacks_rows
-from slidelake.store.sheets import decode
-from slidelake.store.store import Contents, Store, StoredExtractor, describe_unlisted
+from slidelake.store.store import Contents, Store, StoredExtractor
 from slidelake.store.table import Table
 from slidelake.store.vectors import FRAGMENT_BYTES
 
 _APPENDED = ("clusters", "fits", "runs", "predictions", "metrics", "patch_scores")
-
-
-def check(store: Store) -> list[str]:
-    """Read everything that is stored, and say what is wrong with it."""
-    problems = [problem for name in TABLES for problem in _check_table(store[name])]
-    if problems:
-        return problems
-    slides = Counter(zip(*store["slides"].read(["cohort", "slide"]).to_pydict().values(), strict=True))
-    problems += [f"{slide} is in {cohort} {count} times." for (cohort, slide), count in slides.items() if count > 1]
-    problems += map(describe_unlisted, store.unlisted_tables())
-    for extractor in store.extractors().values():
-        problems += _check_table(store.vectors(extractor))
-        try:
-            if store.vectors(extractor).open() is None:
-                problems.append(f"{extractor.name}: its table is missing. Restore it, or embed again.")
-            else:
-                found = [*_check_vectors(store.contents(extractor)), *_check_orphans(store, extractor)]
-                problems += [f"{extractor.name}: {problem}" for problem in found]
-        except (OSError, ValueError):
-            problems.append(f"{extractor.name}: its slides cannot be listed. Restore it, or remove the extractor.")
-    return problems
-
-
-def _check_table(table: Table) -> Iterator[str]:
-    try:
-        if (dataset := table.open()) is None:
-            return
-        for version in [dataset.version, *dataset.tags.list()]:
-            dataset.checkout_version(version).validate()
-        if table.name in TABLES:  # vectors are read slide by slide
-            for batch in dataset.to_batches(batch_size=16 if table.name == "fits" else None):
-                for row in batch.to_pylist() if table.name == "sheets" else ():
-                    decode(row)
-    except (OSError, ValueError) as error:
-        yield f"{table.uri} is damaged ({str(error).split(', /')[0]}). Restore it from a backup."
-
-
-def _check_vectors(contents: Contents) -> Iterator[str]:
-    entries = [*contents.current.values(), *contents.stale.values()]
-    if (rows := contents.dataset.count_rows()) != (expected := sum(entry.patches for entry in entries)):
-        yield f"it has {rows:,} rows, but its slides have {expected:,} patches. Remove the extractor and embed again."
-    for entry in entries:
-        if fault := _fault(contents, entry):
-            yield f"the vectors of {entry.slide} in {entry.cohort} {fault}. Remove them, and embed or import again."
-
-
-def _check_orphans(store: Store, extractor: StoredExtractor) -> Iterator[str]:
-    listed = {(state.cohort, state.slide) for state in history.current_slides(store)}
-    orphans: dict[tuple[str, bool], list[str]] = {}
-    for entry in history.unused_vectors(store, extractor).orphans:
-        orphans.setdefault((entry.cohort, entry.key in listed), []).append(entry.slide)
-    for (cohort, is_listed), slides in orphans.items():
-        found = f"the vectors of {counted(len(slides), 'slide')} in {cohort} are orphans ({some(sorted(slides))})"
-        if is_listed:
-            yield (
-                f"{found}: the slides table has another file or scale for them, as if it were older. "
-                "Add the slides again as they were embedded to get the vectors back, or embed to replace them."
-            )
-        else:
-            yield (
-                f"{found}: the slides table does not list them, as if it were older. "
-                "Run `slidelake recover` to get them back, or remove those slides."
-            )
-
-
-def _fault(contents: Contents, entry: Entry) -> str | None:
-    try:
-        rows = contents.table.slide(contents.dataset, entry)
-    except (OSError, ValueError):
-        return "cannot be read"
-    revisions = rows["revision"].unique().to_pylist()
-    if revisions != [entry.revision] or not np.array_equal(rows["patch"], np.arange(entry.patches)):
-        return "are not whole"
-    return None if is_intact(contents.dataset, entry, rows) else "have changed since they were written"
 
 
 def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:

@@ -82,18 +82,14 @@ class VectorTable(Table):
 
     def ledger(self, dataset: lance.LanceDataset) -> dict[SlideKey, Entry]:
         """The slides in a version of this table."""
-        ledger = self._ledger = self._ledger.at(dataset)
+        ledger = self._ledger = self.reading(lambda: self._ledger.at(dataset))
         return ledger.slides
 
     def slide(self, dataset: lance.LanceDataset, entry: Entry, columns: Sequence[str] | None = None) -> pa.Table:
         fragment = dataset.get_fragment(entry.fragment)
         assert fragment is not None
-        return fragment.scanner(
-            columns=list(columns or self.schema.names),
-            offset=entry.start,
-            limit=entry.patches,
-            batch_size=entry.patches,
-        ).to_table()
+        rows = {"offset": entry.start, "limit": entry.patches, "batch_size": entry.patches}
+        return self.reading(lambda: fragment.scanner(columns=list(columns or self.schema.names), **rows).to_table())
 
     def stage(self, slides: Sequence[pa.Table]) -> Staged:
         rows = pa.concat_tables(slides).cast(self.schema)

@@ -40,15 +40,12 @@ class _BagReader:
         lease(self, [snapshot["slides"], snapshot.vectors(extractor)])
 
     def __call__(self, number: int) -> Patches:
-        return remote.patiently(lambda: self._read(self._bags[number]), self._store.root)
-
-    def _read(self, parts: list[Part]) -> Patches:
         try:
-            return self._read_from(self._store, parts)
-        except (OSError, ValueError) as error:
-            if remote.is_outage(error):
+            return self._read_from(self._store, self._bags[number])
+        except OSError as error:
+            if remote.is_out_of_reach(error):
                 raise
-        return self._read_from(self._lake, parts)
+        return self._read_from(self._lake, self._bags[number])
 
     def _read_from(self, store: Store, parts: list[Part]) -> Patches:
         if self._lake.extractors().get(self._extractor.name) != self._extractor:
