@@ -2,8 +2,9 @@
 
 from slidelake.console import log
 from slidelake.errors import counted
-from slidelake.ingest.catalogue import SlideRow, change_slides, from_name
+from slidelake.ingest.catalogue import SlideRow, change_slides
 from slidelake.store.history import current_slides, unused_vectors
+from slidelake.store.identity import from_name
 from slidelake.store.purged import Purged
 from slidelake.store.store import Store
 

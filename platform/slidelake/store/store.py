@@ -116,7 +116,7 @@ class Store:
     def register(self, new: StoredExtractor) -> None:
         """Give a name to a way of making vectors, or confirm that the name already means just that."""
         if not 0 < len(new.name) <= _LONGEST_NAME:
-            raise InputError(f"An extractor's name takes 1 to {_LONGEST_NAME} characters. Choose one with --as.")
+            raise InputError(f"An extractor's name takes 1 to {_LONGEST_NAME} characters. Choose another.")
         table = self["extractors"]
         if new.name not in self.extractors() and (uri := self.vectors(new).uri) in self.unlisted_tables():
             raise InputError(describe_unlisted(uri))
@@ -230,7 +230,7 @@ def require_same(old: StoredExtractor, new: StoredExtractor) -> None:
     if changes := differences(old, new):
         raise InputError(
             f"The lake's {old.name} was made in another way ({some(changes, 3)}), and vectors are never mixed. "
-            f"Give the new ones a name of their own ({'--extractor' if new.imported else '--as'} NAME)."
+            f"Give the new ones a name of their own (`{'import --extractor' if new.imported else 'embed --as'} NAME`)."
         )
 
 
