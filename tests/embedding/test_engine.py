@@ -15,7 +15,7 @@ from slidelake.embedding.job import Job
 from slidelake.embedding.runner import Runner, Tuning
 from slidelake.embedding.self_check import check_fp8
 from slidelake.encoders.catalogue import find_encoder
-from slidelake.encoders.fp8 import Fp8Linear
+from slidelake.encoders.fp8 import AfterNorm, PerToken
 from slidelake.encoders.weights import load_weights
 from slidelake.errors import InputError, SlidelakeError
 from slidelake.slides.recipe import choose_recipe
@@ -165,8 +165,23 @@ def test_without_a_compiler_it_still_runs(make, monkeypatch, caplog):
 def test_fp8_products_of_any_width_are_close():
     torch.manual_seed(0)
     linear, inputs = torch.nn.Linear(43, 21).requires_grad_(False), torch.randn(3, 5, 43) * torch.rand(3, 5, 1) * 100
-    error = (Fp8Linear(linear)(inputs) - linear(inputs)).norm(dim=-1) / linear(inputs).norm(dim=-1)
+    error = (PerToken(linear)(inputs) - linear(inputs)).norm(dim=-1) / linear(inputs).norm(dim=-1)
     assert 0.005 < error.mean() < 0.05
+
+
+def test_fp8_after_a_layer_norm_holds_even_a_token_of_one_huge_value():
+    torch.manual_seed(0)
+    linear, norm, inputs = torch.nn.Linear(43, 21), torch.nn.LayerNorm(43), torch.randn(44, 43)
+    norm.weight.data, norm.bias.data = torch.randn(43).exp(), torch.randn(43)
+    inputs.diagonal().fill_(1e4)
+    with torch.no_grad():
+        found, expected = AfterNorm(linear, norm)(norm(inputs)), linear(norm(inputs))
+    assert 0.005 < ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.08
+
+
+def test_an_fp8_vector_does_not_depend_on_the_rest_of_its_batch(make):
+    narrow = Runner(*make(precision="fp8"), CPU, Tuning())
+    np.testing.assert_allclose(narrow.start(BATCH[:1])()[0], narrow.start(BATCH)()[0], atol=1e-3)
 
 
 def test_fp8_needs_a_gpu_that_has_it(make):

@@ -19,7 +19,7 @@ from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.stain import Colours, normalise
 from slidelake.encoders.fp8 import convert_to_fp8, supports_fp8
 from slidelake.encoders.networks import build_network
-from slidelake.encoders.shortcuts import take_shortcuts
+from slidelake.encoders.shortcuts import align_widths, take_shortcuts
 from slidelake.errors import InputError, SlidelakeError
 from slidelake.onednn import use_onednn
 
@@ -39,14 +39,15 @@ def tune(extractor: Extractor, device: torch.device) -> Tuning:
     fp8 = extractor.precision == "fp8"
     if fp8 and not supports_fp8(device):
         raise InputError("fp8 needs a GPU of compute capability 8.9 or higher. Leave --precision out.")
+    resnet = is_model_in_modules(extractor.encoder.architecture, ["resnet"])
     if device.type != "cuda":
         # bfloat16 doubles a ResNet's speed. A transformer gains less, and would spend most of its fidelity margin.
-        resnet = is_model_in_modules(extractor.encoder.architecture, ["resnet"])
         return Tuning(torch.bfloat16 if resnet and torch.cpu._is_avx512_bf16_supported() else torch.float32)
     fitting = torch.cuda.mem_get_info(device)[0] / (_GPU_BYTES_PER_PIXEL * extractor.encoder.input_px**2)
     batch_size = min(_LARGEST_GPU_BATCH, 2 ** int(math.log2(max(1, fitting))))
     # float16 keeps three more bits than bfloat16, and an overflow is caught; fp8's kernels want bfloat16.
-    return Tuning(torch.bfloat16 if fp8 else torch.float16, batch_size, compiled=True)
+    # A ResNet outruns its reader even uncompiled, and has no like blocks that would make compiling it short.
+    return Tuning(torch.bfloat16 if fp8 else torch.float16, batch_size, compiled=not resnet)
 
 
 class Runner:
@@ -107,6 +108,8 @@ class Runner:
         self._network = network  # lets go of an earlier one before this takes the device's memory
         network.to(self._device, dtype, memory_format=torch.channels_last)
         self._dtype, self._compiled = dtype, self._tuning.compiled
+        if self._device.type == "cuda":
+            align_widths(network)
         if self.extractor.precision == "fp8":
             convert_to_fp8(network)
         elif self._device.type == "cpu" and dtype == torch.float32 and not self._compiled:

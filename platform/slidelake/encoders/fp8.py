@@ -1,15 +1,23 @@
-"""8-bit matrix products for a transformer's blocks, scaled per row."""
+"""8-bit matrix products for a transformer's blocks.
 
+A GPU's fastest kernel takes one scale for each whole matrix. A scale that was measured on a batch would make a
+patch's vector depend on the others in it, so every scale here comes from the weights or from one token.
+"""
+
+import math
 from typing import Any
 
 import torch
+from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from slidelake.errors import InputError
 
 _FP8 = torch.float8_e4m3fn
+_LARGEST = torch.finfo(_FP8).max
 _ALIGNMENT = 16  # the GPU kernels take no other widths
+_AFTER_NORM = {"attn.qkv": "norm1", "mlp.fc1": "norm2"}
 
 
 def supports_fp8(device: torch.device) -> bool:
@@ -18,33 +26,71 @@ def supports_fp8(device: torch.device) -> bool:
 
 def convert_to_fp8(network: Any) -> None:
     blocks = getattr(network.trunk, "blocks", nn.Identity())
-    places = [
-        (parent, name, child)
-        for parent in blocks.modules()
-        for name, child in parent.named_children()
-        if type(child) is nn.Linear
-    ]
-    if not places:
+    norms = {
+        layer: block.get_submodule(_AFTER_NORM[path])
+        for block in blocks.modules()
+        if type(block) is Block
+        for path, layer in block.named_modules()
+        if path in _AFTER_NORM
+    }
+    linears = {path: layer for path, layer in blocks.named_modules() if type(layer) is nn.Linear}
+    if not linears:
         raise InputError("fp8 is for vision transformers, and this encoder is none. Leave --precision out.")
-    for parent, name, linear in places:
-        setattr(parent, name, Fp8Linear(linear))
+    for path, linear in linears.items():
+        norm = norms.get(linear)
+        blocks.set_submodule(path, AfterNorm(linear, norm) if isinstance(norm, nn.LayerNorm) else PerToken(linear))
 
 
-class Fp8Linear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
+class _Fp8Linear(nn.Module):
+    def __init__(self, linear: nn.Linear, weight_scale: Tensor) -> None:
         super().__init__()
-        self.width, self.padding = linear.out_features, -linear.in_features % _ALIGNMENT
-        weight, scale = _quantise(F.pad(linear.weight, (0, self.padding, 0, -self.width % _ALIGNMENT)))
-        self.weight, self.scale, self.bias = nn.Buffer(weight), nn.Buffer(scale), linear.bias
+        self.width, self.input_padding = linear.out_features, -linear.in_features % _ALIGNMENT
+        padding = -self.width % _ALIGNMENT
+        self.weight = nn.Buffer(_round(F.pad(linear.weight / weight_scale, (0, self.input_padding, 0, padding))))
+        self.bias = nn.Buffer(
+            F.pad(linear.weight.new_zeros(self.width) if linear.bias is None else linear.bias, (0, padding))
+        )
+
+    def product(self, scaled: Tensor, scales: tuple[Tensor, Tensor], bias: Tensor | None) -> Tensor:
+        rows = _round(F.pad(scaled.flatten(0, -2), (0, self.input_padding)))
+        options: Any = {"bias": bias, "out_dtype": self.bias.dtype, "use_fast_accum": True}
+        return torch._scaled_mm(rows, self.weight.t(), *scales, **options)[:, : self.width].unflatten(
+            0, scaled.shape[:-1]
+        )
+
+
+class AfterNorm(_Fp8Linear):
+    """For the output of a layer norm, of which no value can exceed √width × |gain| + |offset|."""
+
+    def __init__(self, linear: nn.Linear, norm: nn.LayerNorm) -> None:
+        weight_scale = _scale(linear.weight.flatten()).squeeze()
+        super().__init__(linear, weight_scale)
+        gain = torch.ones_like(linear.weight[0]) if norm.weight is None else norm.weight
+        bounds = math.sqrt(linear.in_features) * gain.abs() + (0 if norm.bias is None else norm.bias.abs())
+        self.input_scale, self.weight_scale = nn.Buffer(_scale(bounds).squeeze()), nn.Buffer(weight_scale)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows, scale = _quantise(F.pad(inputs.flatten(0, -2), (0, self.padding)))
-        product = torch._scaled_mm(rows, self.weight.t(), scale, self.scale.t(), out_dtype=inputs.dtype)
-        outputs = product[:, : self.width].unflatten(0, inputs.shape[:-1])
-        return outputs if self.bias is None else outputs + self.bias
+        return self.product(inputs.float() / self.input_scale, (self.input_scale, self.weight_scale), self.bias)
 
 
-def _quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
-    largest = torch.finfo(_FP8).max
-    scale = rows.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / largest
-    return (rows / scale).clamp(-largest, largest).to(_FP8), scale
+class PerToken(_Fp8Linear):
+    """For inputs with no bound. Scales are undone after the product, which compiles into the step that follows."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        weight_scales = _scale(linear.weight)
+        super().__init__(linear, weight_scales)
+        self.weight_scales, self.one = nn.Buffer(weight_scales[:, 0]), nn.Buffer(weight_scales.new_ones(()))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        scales = _scale(inputs)
+        product = self.product(inputs / scales, (self.one, self.one), bias=None)
+        return (product * scales * self.weight_scales + self.bias[: self.width]).to(inputs.dtype)
+
+
+def _scale(values: Tensor) -> Tensor:
+    """What to divide each row by, so that its largest value is the largest that 8 bits hold."""
+    return values.abs().amax(dim=-1, keepdim=True).float().clamp(min=1e-12) / _LARGEST
+
+
+def _round(scaled: Tensor) -> Tensor:
+    return scaled.clamp(-_LARGEST, _LARGEST).to(_FP8)

@@ -3,12 +3,15 @@
 import itertools
 from typing import Any
 
-from timm.layers import Attention
+import torch
+from timm.layers import Attention, GluMlp
 from timm.models import ResNet, VisionTransformer
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
+
+_ALIGNMENT = 64
 
 
 def take_shortcuts(network: Any) -> None:
@@ -20,6 +23,19 @@ def take_shortcuts(network: Any) -> None:
         plain = type(last) is Block and type(last.attn) is Attention and getattr(last.attn, "gate", None) is None
         if trunk.global_pool == "token" and plain:
             trunk.blocks[-1] = ClassTokenBlock(last)
+
+
+def align_widths(network: nn.Module) -> None:
+    """Widen gated layers with units that stay at zero: a GPU multiplies odd widths, such as Virchow2's, slowly."""
+    for layer in network.modules():
+        if type(layer) is GluMlp and type(layer.fc1) is nn.Linear and type(layer.norm) is nn.Identity:
+            first, second = layer.fc1, layer.fc2
+            extra = -second.weight.shape[1] % _ALIGNMENT
+            for name, values in list(first.named_parameters()):  # its two halves are the gates and the values
+                halves = [torch.cat([half, half.new_zeros(extra, *half.shape[1:])]) for half in values.chunk(2)]
+                setattr(first, name, nn.Parameter(torch.cat(halves), requires_grad=False))
+            second.weight = nn.Parameter(F.pad(second.weight, (0, extra)), requires_grad=False)
+            first.out_features, second.in_features = len(first.weight), len(first.weight) // 2
 
 
 def _fold_batch_norms(resnet: ResNet) -> None:
