@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 
 import slidelake
-from slidelake.cli import filling, modelling, querying, submit, upkeep
+from slidelake.cli import doctor, filling, modelling, querying, submit, upkeep
 from slidelake.errors import InputError, SlidelakeError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for commands in (filling, querying, modelling, submit, upkeep):
+for commands in (filling, querying, modelling, submit, upkeep, doctor):
     app.add_typer(commands.app)
 
 Option = typer.Option

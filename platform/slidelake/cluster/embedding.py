@@ -19,7 +19,7 @@ from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.job import Job
 from slidelake.errors import SlidelakeError
 
-_CPU_ACTOR_THREADS = 4
+CPU_ACTOR_THREADS = 4
 _RESIZE_S = 2.0
 _MOST_FALSE_STARTS = 5
 _WAITING_NOTICE_S = 120
@@ -99,7 +99,7 @@ class _Pool:
         now = time.monotonic()
         if self.listening and now - self._resized < _RESIZE_S:
             return
-        shape = reshape(self._shape, lambda: shape_workers(self._resources, cpus_alone=_CPU_ACTOR_THREADS))
+        shape = reshape(self._shape, lambda: shape_workers(self._resources, cpus_alone=CPU_ACTOR_THREADS))
         self._resized, self._shape = now, shape
         for ready, worker in list(self.listening.items()):
             if not worker.started and worker.shape.cpus > shape.cpus:  # the node that it was cut for may have gone
@@ -150,7 +150,7 @@ class _Pool:
 def check_fp8_on_cluster(
     extractor: Extractor, weights: Any, jobs: Sequence[Job], resources: Resources
 ) -> tuple[float, float]:
-    shape = shape_workers(resources, cpus_alone=_CPU_ACTOR_THREADS)
+    shape = shape_workers(resources, cpus_alone=CPU_ACTOR_THREADS)
 
     def check(arrays: Any) -> tuple[float, float] | SlidelakeError:
         from slidelake.embedding.self_check import check_fp8

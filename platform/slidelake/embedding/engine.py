@@ -13,7 +13,7 @@ from slidelake.embedding.clock import DeviceClock
 from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.feed import Reading, feed
 from slidelake.embedding.job import Job, Outcome
-from slidelake.embedding.runner import Runner
+from slidelake.embedding.runner import Runner, Tuning
 from slidelake.errors import SlideError
 from slidelake.slides.plan import Chunk
 
@@ -29,9 +29,10 @@ class Engine:
         device: torch.device,
         *,
         threads: int,
+        tuning: Tuning | None = None,
     ) -> None:
         """`weights` are by digest. `threads` decode while the device works."""
-        self.runners = {it.name: Runner(it, weights[it.weights_digest], device) for it in extractors}
+        self.runners = {it.name: Runner(it, weights[it.weights_digest], device, tuning) for it in extractors}
         self._device, self._threads = device, threads
         keep_freed_memory()
 

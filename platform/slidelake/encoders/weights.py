@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,7 @@ class Weights:
 
 
 def load_weights(encoder: Encoder) -> Weights:
-    try:
-        network: Any = empty_network(encoder)
-    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-        raise InputError(f"timm cannot build {encoder.name}: {error}. Check its architecture.") from None
+    network = _empty(encoder)
     if encoder.name.startswith(TIMM_PREFIX) and not encoder.weights:
         source, published = encoder.name, _from_timm(encoder)
     else:
@@ -55,6 +53,32 @@ def load_weights(encoder: Encoder) -> Weights:
     if encoder.name not in ENCODERS:
         _try_out(network, encoder)
     return Weights(arrays, _digest(published), network.dim)
+
+
+def random_weights(encoder: Encoder) -> Weights:
+    """For trials and timings. Values are of the usual sizes, since a GPU multiplies zeros faster."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        network = _empty(encoder)
+
+    def values(number: int, named: tuple[str, torch.Tensor]) -> np.ndarray:
+        name, tensor = named
+        if not tensor.is_meta:
+            return tensor.numpy()
+        centre = 0.2 if name.endswith("gamma") else float(tensor.ndim == 1 and name.endswith("weight"))
+        return torch.empty(tensor.shape).normal_(centre, 0.02, generator=torch.Generator().manual_seed(number)).numpy()
+
+    state = network.state_dict()
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        arrays = dict(zip(state, threads.map(values, range(len(state)), state.items()), strict=True))
+    return Weights(arrays, "random", network.dim)
+
+
+def _empty(encoder: Encoder) -> Any:
+    try:
+        return empty_network(encoder)
+    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+        raise InputError(f"timm cannot build {encoder.name}: {error}. Check its architecture.") from None
 
 
 @torch.inference_mode()
