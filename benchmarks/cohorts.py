@@ -64,7 +64,7 @@ def memory(slides, folder):
 
 
 def many(data, folder):
-    memory(copies(square_slide(folder / "a.svs", data, 2, tile=128), folder / "slides", 1000), folder)
+    memory(copies(square_slide(folder / "a.svs", data, 2, tile=128, small=True), folder / "slides", 1000), folder)
 
 
 def huge(data, folder):

@@ -105,22 +105,25 @@ def main():
         print(f"{DEVICE}, {torch.get_num_threads()} threads, {len(paths) * vectors.nbytes / 1e9:.1f} GB of vectors")
         settings = {"extractor": "synthetic", "bag_size": BAG_SIZE, "epochs": 1}
         configurations = {size: configure(settings | {"batch_size": size}, TASK, "") for size in (1, 64)}
+        cases = [(1, 1), (64, 1), *([(1, given.fits)] if given.fits > 1 else [])]
         rates = {}
         for tier in ["disk", "memory", "device"][: 2 if DEVICE.type == "cpu" else 3]:
             with peak_memory() as peak:
                 pool = Pool(read(paths), [given.patches] * len(paths), given.dim, DEVICE, tier)
                 pool.clusters[50] = clusters
-                for size, configuration in configurations.items():
-                    ours(pool, configuration, 64, given.fits)
-                    rates[size, tier] = ours(pool, configuration, given.bags, given.fits), peak[0] / 1e9
+                for size, fits in cases:
+                    bags = given.bags * (16 if size > 1 else 1) if tier == "device" else given.bags // fits
+                    ours(pool, configurations[size], 3 * size, fits)
+                    rates[size, fits, tier] = ours(pool, configurations[size], bags, fits), peak[0] / 1e9
             del pool
         for size, configuration in configurations.items():
             file_per_bag(paths, configuration, given.dim, 64)
             baseline = file_per_bag(paths, configuration, given.dim, given.bags)
             print(f"batch {size}, file per bag: {baseline:,.0f} bags/s")
-            for (own, tier), (rate, memory) in rates.items():
+            for (own, fits, tier), (rate, memory) in rates.items():
                 if own == size:
-                    print(f"batch {size}, {tier}: {rate:,.0f} bags/s, {rate / baseline:.1f}×, peak {memory:.1f} GB")
+                    case = f"batch {size}, {fits} stacked, {tier}"
+                    print(f"{case}: {rate:,.0f} bags/s, {rate / baseline:.1f}×, peak {memory:.1f} GB")
 
 
 if __name__ == "__main__":
