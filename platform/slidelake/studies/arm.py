@@ -1,23 +1,23 @@
 """A population with its bags: all that a study needs to know of it before splitting."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from slidelake.cluster.trainer import Source
 from slidelake.console import log
 from slidelake.errors import InputError, counted, some
 from slidelake.models.network import MODELS
 from slidelake.settings import digest
-from slidelake.sql.bags import Part, PatientKey, assemble_bags
+from slidelake.sql.bags import PatientKey, assemble_bags
 from slidelake.sql.session import Session
+from slidelake.store.fingerprints import file_digests, fingerprints
 from slidelake.store.store import Store
+from slidelake.studies.linking import Fingerprints, Links, link_patients
 from slidelake.studies.population import Population, chosen_slides
 from slidelake.studies.study import Study
 from slidelake.training.configuration import Configuration
-from slidelake.training.splits import link
 
 
 @dataclass
@@ -29,7 +29,9 @@ class Arm:
     sources: dict[str, Source]
     """By extractor."""
     notes: list[str]
-    groups: np.ndarray
+    links: Links
+    fingerprints: dict[str, Fingerprints]
+    """By extractor."""
 
     @functools.cached_property
     def settings(self) -> dict[str, dict[str, Any]]:
@@ -38,7 +40,7 @@ class Arm:
     @functools.cached_property
     def data_digests(self) -> dict[str, str]:
         task, targets = self.population.own.task.model_dump(mode="json"), self.population.targets.tolist()
-        shared = digest(task, self.population.patients, targets, self.groups.tolist())
+        shared = digest(task, self.population.patients, targets, self.links.groups.tolist())
         return {
             name: digest(shared, it.extractor.record["method"], [[part.identity() for part in bag] for bag in it.bags])
             for name, it in self.sources.items()
@@ -58,6 +60,8 @@ class Arm:
                 log.info("  Left out, %s: %s (%s).", why, f"{len(patients):,}", some((it for _, it in patients), 2))
         for note in self.notes:
             log.info("  %s.", note)
+        if copies := [" = ".join(name for _, name in patients) for patients in self.links.copies]:
+            log.warning("These patients have the same slide: %s. Check whose it is.", some(copies))
 
 
 def assemble_arm(snapshot: Store, session: Session, study: Study, population: Population) -> Arm:
@@ -77,18 +81,36 @@ def assemble_arm(snapshot: Store, session: Session, study: Study, population: Po
     }
     for name, configuration in configurations.items():
         _check(name, configuration, sources[configuration.extractor], session)
-    groups = _link_patients(snapshot, study, population, [bags[names[0]][it] for it in patients])
-    notes = [*_population_notes(session, population), *_slide_notes(slides, sources, set(patients))]
-    return Arm(population, configurations, sources, notes, groups)
+    contents = {name: _fingerprints(source) for name, source in sources.items()}
+    of_any_extractor: Fingerprints = {patient: {} for patient in patients}
+    for patient, own in itertools.chain.from_iterable(found.items() for found in contents.values()):
+        of_any_extractor[patient] |= own
+    links = link_patients(study, population, of_any_extractor)
+    notes = [*_population_notes(session, population), *_slide_notes(slides, sources, set(patients)), *links.notes]
+    return Arm(population, configurations, sources, notes, links, contents)
 
 
 def sketch_arm(store: Store, session: Session, study: Study, population: Population) -> Arm:
     """Before embedding, when who will have vectors is not known: everyone who has slides, and no sources."""
-    _leave_out_unchosen(population, chosen_slides(session, population))
-    groups = _link_patients(store, study, population, [[] for _ in population.patients])
-    return Arm(
-        population, study.configurations(population.own.task), {}, _population_notes(session, population), groups
-    )
+    slides = chosen_slides(session, population)
+    _leave_out_unchosen(population, slides)
+    files = file_digests(store)
+    contents: Fingerprints = {patient: {} for patient in population.patients}
+    for row in slides:
+        if row["chosen"] and (file := files.get((row["cohort"], row["slide"]))):
+            contents[row["cohort"], row["patient"]][file] = row["slide"]
+    links = link_patients(study, population, contents)
+    notes = [*_population_notes(session, population), *links.notes]
+    return Arm(population, study.configurations(population.own.task), {}, notes, links, {})
+
+
+def _fingerprints(source: Source) -> Fingerprints:
+    slides = [(part.cohort, part.slide) for bag in source.bags for part in bag]
+    found = fingerprints(source.snapshot, source.extractor, slides)
+    return {
+        patient: {fingerprint: part.slide for part in bag for fingerprint in found[part.cohort, part.slide]}
+        for patient, bag in zip(source.patients, source.bags, strict=True)
+    }
 
 
 def _leave_out_unchosen(population: Population, slides: list[dict[str, Any]]) -> None:
@@ -124,19 +146,3 @@ def _check(name: str, configuration: Configuration, source: Source, session: Ses
         if lost := [part.slide for bag in source.bags for part in bag if (part.cohort, part.slide) in unknown]:
             remedy = "Choose another model" if MODELS[configuration.model].needs_positions else "Set `positions: false`"
             raise InputError(f"{name} needs patches' coordinates, and {some(lost, 2)} came without them. {remedy}.")
-
-
-def _link_patients(snapshot: Store, study: Study, population: Population, bags: list[list[Part]]) -> np.ndarray:
-    """Groups of the training patients. Refuses an external patient who is, or shares a slide with, one of them."""
-    patients, own = population.patients, len(population.own.targets)
-    files = {(it["cohort"], it["slide"]): it["digest"] for it in snapshot["slides"].read().to_pylist()}
-    names = [(number, it if study.ids_are_local else it[1].casefold()) for number, it in enumerate(patients)]
-    copies = [(number, found) for number, bag in enumerate(bags) for it in bag if (found := files[it.cohort, it.slide])]
-    people = link(names, copies, count=len(patients))
-    if both := [patients[at][1] for at in own + np.flatnonzero(np.isin(people[own:], people[:own]))]:
-        raise InputError(
-            f"{some(both)} are in both {population.name} and an external set, by name or by a copy of a slide. "
-            "Take them out of one query or, if they are different people of the same name, set `ids_are_local: true`."
-        )
-    grouped = [(number, value) for number in range(own) for value in population.own.groups.get(patients[number], ())]
-    return link(list(enumerate(people[:own])), grouped, count=own)

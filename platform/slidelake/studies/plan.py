@@ -53,7 +53,7 @@ def plan_study(session: Session, study: Study, arms: list[Arm]) -> tuple[list[So
     sources: list[Source] = []
     fits = []
     for arm in arms:
-        fits.append(_plan_fits(arm, plan_splits(study, arm.population, arm.groups), len(sources), session))
+        fits.append(_plan_fits(arm, plan_splits(study, arm.population, arm.links.groups), len(sources), session))
         sources += arm.sources.values()
     return sources, fits
 

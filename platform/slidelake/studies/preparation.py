@@ -42,7 +42,7 @@ def forecast(store: Store, study: Study) -> Forecast:
 
 
 def count_fits(study: Study, arms: list[Arm]) -> int:
-    return sum(len(plan.plan_splits(study, arm.population, arm.groups)) * len(arm.configurations) for arm in arms)
+    return sum(len(plan.plan_splits(study, arm.population, arm.links.groups)) * len(arm.configurations) for arm in arms)
 
 
 def call_populations(session: Session, study: Study) -> list[Population]:

@@ -1,9 +1,10 @@
 """A finished run, as it is stored."""
 
 import datetime
+import json
 import math
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def store_run(store: Store, study: Study, key: str, snapshot: Snapshot, finished
             }
             metrics.append(_names(run, it.arm, scored) | defined)
     runs.commit_run(store, run, pa.concat_tables(predictions), store["metrics"].rows(metrics))
-    return runs.latest_run(store, study.name)
+    return replace(run, record=json.loads(json.dumps(record)))  # as it will be read
 
 
 def _names(run: runs.Run, arm: Arm, scored: Scored) -> dict[str, Any]:
@@ -76,6 +77,11 @@ def _describe(finished: Finished) -> dict[str, Any]:
         "patients": arm.population.patients,
         "rolls": arm.describe(),
         "notes": arm.notes,
+        "copies": arm.links.copies,
+        "fingerprints": {
+            extractor: [list(found[patient]) for patient in arm.population.own.targets]
+            for extractor, found in arm.fingerprints.items()
+        },
         "splits": [
             {"seed": it.seed, "fold": it.fold}
             | {part: getattr(it, part).tolist() for part in ("train", "validation", "test")}

@@ -1,0 +1,60 @@
+"""Recognising a slide by its content, whatever it is called and however it came in."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from slidelake.store.ledger import Entry, SlideKey
+from slidelake.store.store import Contents, Store, StoredExtractor
+from slidelake.store.vectors import as_matrix
+
+_SAMPLED_PATCHES = 8
+_SLIDES_AT_ONCE = 1024
+
+
+def file_digests(store: Store) -> dict[SlideKey, str]:
+    """Of the slides whose files the lake has seen."""
+    rows = store["slides"].read(["cohort", "slide", "digest"]).to_pylist()
+    return {(row["cohort"], row["slide"]): row["digest"] for row in rows if row["digest"]}
+
+
+def fingerprints(store: Store, extractor: StoredExtractor, slides: Iterable[SlideKey]) -> dict[SlideKey, list[str]]:
+    """For each slide, a digest of its file and one of its vectors, as far as the lake has those."""
+    files = file_digests(store)
+    found = {slide: [files[slide]] if slide in files else [] for slide in slides}
+    if extractor.name in store.extractors():
+        contents = store.contents(extractor)
+        entries = [contents.current[slide] for slide in found if slide in contents.current]
+        for entry, sample in _samples(contents, entries):
+            found[entry.key].append(_vector_digest(contents, entry, sample))
+    return found
+
+
+def _vector_digest(contents: Contents, entry: Entry, sample: np.ndarray) -> str:
+    """Exported models hold these digests, so the way they are made must never change.
+
+    Coordinates play no part, because each file format has its own unit, or none.
+    """
+    if len({vector.tobytes() for vector in sample}) < len(sample):  # blank glass or padding, which any slide may have
+        sample = as_matrix(contents.table.slide(contents.dataset, entry, ["embedding"])["embedding"])
+    return hashlib.sha256(f"{entry.patches}:".encode() + sample.tobytes()).hexdigest()[:32]
+
+
+def _samples(contents: Contents, entries: list[Entry]) -> Iterator[tuple[Entry, np.ndarray]]:
+    """A few vectors from the middle of each slide. They are consecutive, so a bucket is asked once for them."""
+    fragments = contents.dataset.get_fragments()
+    starts = itertools.accumulate((fragment.count_rows() for fragment in fragments), initial=0)
+    first_rows = {fragment.fragment_id: start for fragment, start in zip(fragments, starts, strict=False)}
+
+    def sampled_rows(entry: Entry) -> np.ndarray:
+        count = min(_SAMPLED_PATCHES, entry.patches)
+        return first_rows[entry.fragment] + entry.start + (entry.patches - count) // 2 + np.arange(count)
+
+    in_order = sorted(entries, key=lambda entry: first_rows[entry.fragment] + entry.start)
+    for start in range(0, len(in_order), _SLIDES_AT_ONCE):
+        batch = in_order[start : start + _SLIDES_AT_ONCE]
+        rows = [sampled_rows(entry) for entry in batch]
+        vectors = as_matrix(contents.dataset.take(np.concatenate(rows).tolist(), ["embedding"])["embedding"])
+        yield from zip(batch, np.split(vectors, np.cumsum([len(own) for own in rows])[:-1]), strict=True)

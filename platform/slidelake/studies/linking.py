@@ -1,0 +1,112 @@
+"""Which patients must stay on one side of a split: those who share a name, a slide's content or a group."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from slidelake.errors import InputError, counted, some
+from slidelake.sql.bags import PatientKey
+from slidelake.studies.population import Population, Roll
+from slidelake.studies.study import Study
+from slidelake.training.splits import link
+
+Fingerprints = dict[PatientKey, dict[str, str]]
+"""For each patient, the fingerprints of their slides, each with the slide's name."""
+
+
+@dataclass(frozen=True)
+class Links:
+    groups: np.ndarray
+    """Of the training patients."""
+    copies: list[list[PatientKey]]
+    """Each is a set of patients who have the same slide."""
+    notes: list[str]
+
+
+def link_patients(study: Study, population: Population, fingerprints: Fingerprints) -> Links:
+    """Refuses an external patient who shares a name, a slide or a group with a training patient."""
+    _require_other_names(study, population)
+    _require_other_slides(population, fingerprints)
+    _require_other_groups(study, population)
+    training = list(enumerate(population.own.targets))
+    names = [(number, _person(study, patient)) for number, patient in training]
+    slides = [(number, fingerprint) for number, patient in training for fingerprint in fingerprints[patient]]
+    grouped = [(number, value) for number, patient in training for value in population.own.groups.get(patient, ())]
+    copies = _copies(fingerprints)
+    notes = [*_copy_notes(population, copies), *_group_notes(study, population)]
+    return Links(link(names, slides, grouped, count=len(training)), copies, notes)
+
+
+def _person(study: Study, patient: PatientKey) -> PatientKey | str:
+    return patient if study.ids_are_local else patient[1].casefold()
+
+
+def _require_other_names(study: Study, population: Population) -> None:
+    training = {_person(study, patient) for patient in population.own.targets}
+    for split, roll in population.external.items():
+        if both := [patient[1] for patient in roll.targets if _person(study, patient) in training]:
+            raise InputError(
+                f"{some(both)} are in both {population.name} and the external set {split}. Take them out of one "
+                "query or, if they are different people of the same name, set `ids_are_local: true`."
+            )
+
+
+def _require_other_slides(population: Population, fingerprints: Fingerprints) -> None:
+    def slides(roll: Roll) -> dict[str, str]:
+        return {
+            fingerprint: f"{cohort}/{slide}"
+            for cohort, patient in roll.targets
+            for fingerprint, slide in fingerprints[cohort, patient].items()
+        }
+
+    training = slides(population.own)
+    for split, roll in population.external.items():
+        originals = {slide: training[content] for content, slide in slides(roll).items() if content in training}
+        if originals:
+            raise InputError(
+                f"The content of {counted(len(originals), 'slide')} is in both {population.name} and the external set "
+                f"{split}: {some(map(' = '.join, originals.items()), 3)}. A copy is no test of the model. "
+                "Take those patients out of one query."
+            )
+
+
+def _require_other_groups(study: Study, population: Population) -> None:
+    training = {value for patient in population.own.targets for value in population.own.groups.get(patient, ())}
+    for split, roll in population.external.items():
+        shared = [training.intersection(roll.groups.get(patient, ())) for patient in roll.targets]
+        if values := sorted(set().union(*shared)):
+            raise InputError(
+                f"group_by keeps each {study.group_by} on one side, but {population.name} shares {some(values)} with "
+                f"{counted(sum(map(bool, shared)), 'patient')} of the external set {split}. Take those patients out "
+                f"of one query or, if these are different groups of the same name, select a {study.group_by} in each "
+                "query that tells them apart."
+            )
+
+
+def _copies(fingerprints: Fingerprints) -> list[list[PatientKey]]:
+    owners: dict[str, list[PatientKey]] = {}
+    for patient, own in fingerprints.items():
+        for fingerprint in own:
+            owners.setdefault(fingerprint, []).append(patient)
+    return [list(shared) for shared in sorted({tuple(patients) for patients in owners.values() if len(patients) > 1})]
+
+
+def _copy_notes(population: Population, copies: list[list[PatientKey]]) -> list[str]:
+    sharing = {patient for patients in copies for patient in patients}
+    training = len(sharing & population.own.targets.keys())
+    counts = {
+        "Patients who have a copy of another's slide, and so share a fold": training,
+        "External patients who have a copy of another's slide": len(sharing) - training,
+    }
+    return [f"{note}: {count:,}" for note, count in counts.items() if count]
+
+
+def _group_notes(study: Study, population: Population) -> list[str]:
+    if not study.group_by:
+        return []
+    counts = {split: len(roll.targets.keys() - roll.groups.keys()) for split, roll in population.external.items()}
+    return [
+        f"Patients of {split} who have no {study.group_by} to compare with the training patients': {count:,}"
+        for split, count in counts.items()
+        if count
+    ]

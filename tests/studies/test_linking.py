@@ -1,0 +1,136 @@
+"""Nobody is on both sides of a split: not under another name, nor by way of their group."""
+
+import hashlib
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import slidelake
+from slidelake.errors import InputError
+from slidelake.store.fingerprints import fingerprints
+from slidelake.store.store import Store
+from slidelake.store.vectors import VectorTable
+from tests.prediction.cohort import new_slide, train, write_encoder
+from tests.store.filling import fill, vectors_of
+from tests.studies.cohorts import add_cohort
+
+HOME, AWAY = (f"SELECT cohort, patient, HRD AS target FROM labels WHERE cohort = '{it}'" for it in ("home", "away"))
+STUDY = {"name": "s", "patients": HOME, "task": "regression", "grid": {"extractor": "a", "model": "linear"}}
+STUDY |= {"folds": 2, "resamples": 100}
+EXTERNAL = STUDY | {"external": {"away": AWAY}}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("linking")
+    lake = slidelake.open(folder / "lake", ray=False)
+    add_cohort(lake, folder, "home", count=16, extractors=("a", "b"))
+    add_cohort(lake, folder, "away", count=6, extractors=("a", "b"), seed=1)
+    train(lake, STUDY)
+    lake.export_model("s", folder / "model")
+    return folder
+
+
+@pytest.fixture
+def lake(folder, tmp_path):
+    return slidelake.open(shutil.copytree(folder / "lake", tmp_path / "lake"), ray=False)
+
+
+def copy_slide(lake, folder, slide, cohort, patient, *, extractors):
+    """As another slide of `patient`, in float32 and without its coordinates."""
+    for extractor in extractors:
+        vectors = np.stack(pq.read_table(folder / "home" / extractor / f"{slide}.parquet")["embedding"].to_numpy())
+        path = f"{lake.uri}-{patient} again.parquet"
+        pq.write_table(
+            pa.table({"embedding": list(vectors.astype(np.float32)), "patient": [patient] * len(vectors)}), path
+        )
+        lake.import_features(cohort, path, extractor=extractor)
+
+
+@pytest.mark.parametrize("extractor", ["a", "b"])
+def test_a_renamed_copy_is_refused_in_an_external_set(lake, folder, extractor):
+    study = EXTERNAL | {"grid": {"extractor": ["a", "b"], "model": "linear"}, "ids_are_local": True}
+    assert lake.dry_run(study).fits == 4
+    copy_slide(lake, folder, "home-03", "away", "away-01", extractors=[extractor])
+    with pytest.raises(InputError, match=r"1 slide is in both s and .* away/lake-away-01 again = home/home-03"):
+        train(lake, study)
+
+
+def test_patients_with_the_same_content_share_a_fold(lake, folder, caplog):
+    pairs = [(f"home-{number:02}", f"home-{number + 8:02}") for number in range(4)]
+    for original, other in pairs:
+        copy_slide(lake, folder, original, "home", other, extractors=["a"])
+    run = train(lake, STUDY | {"seeds": [0, 1, 2]})
+    described = run.record["populations"]["s"]
+    names = [name for _, name in described["patients"]]
+    for split in described["splits"]:
+        sides = {names[number]: side for side in ("train", "validation", "test") for number in split[side]}
+        assert all(sides[original] == sides[other] for original, other in pairs)
+    assert "Patients who have a copy of another's slide, and so share a fold: 8" in described["notes"]
+    assert "home-00 = home-08" in caplog.text
+
+
+def test_copies_of_slide_files_are_refused_before_they_are_embedded(lake, tmp_path):
+    for cohort in ("first", "second"):
+        for number in range(2):
+            new_slide(tmp_path / cohort / f"{cohort}{number}.svs", seed=number + (cohort == "second"))
+        lake.add_slides(cohort, tmp_path / cohort)
+    query = "SELECT cohort, patient, patient[-1]::INT AS target FROM slides WHERE cohort = "
+    study = STUDY | {"patients": query + "'first'", "external": {"second": query + "'second'"}}
+    study["extractors"] = {"tiny": {"encoder": str(write_encoder(tmp_path))}}
+    with pytest.raises(InputError, match="second/second0 = first/first1"):
+        lake.dry_run(study | {"grid": {"extractor": "tiny"}})
+
+
+@pytest.mark.parametrize("format", ["parquet", "clam", "trident"])
+def test_a_model_knows_its_training_slides_after_export_under_other_names(lake, folder, tmp_path, format):
+    for cohort in ("home", "away"):
+        lake.export_features(cohort, tmp_path / "exported", extractor="a", format=format)
+    (tmp_path / "new").mkdir()
+    for slide, name in [("home-03", "x"), ("away-03", "y")]:
+        (file,) = (tmp_path / "exported").glob(f"{slide}.*")
+        file.rename(tmp_path / "new" / f"{name}{file.suffix}")
+    scores = lake.predict(folder / "model", tmp_path / "new", patient_regex="[xy]")
+    assert scores.select(["patient", "trained_on"]).to_pydict() == {"patient": ["x", "y"], "trained_on": [True, False]}
+
+
+def test_a_model_knows_its_training_slides_after_they_have_left_the_lake(lake, folder, tmp_path):
+    lake.remove(extractor="a")
+    lake.export_model("s", tmp_path / "model")
+    copy = shutil.copy(folder / "home" / "a" / "home-03.parquet", tmp_path / "renamed.parquet")
+    assert lake.predict(tmp_path / "model", copy)["trained_on"].to_pylist() == [True]
+
+
+def fingerprints_of(uri, cohort="c"):
+    store = Store(str(uri))
+    found = fingerprints(store, store.extractor("e"), [(cohort, row["slide"]) for row in store.slides(cohort)])
+    return {slide: own for (_, slide), own in found.items()}
+
+
+def test_fingerprints_do_not_depend_on_how_slides_are_stored_and_read_few_vectors(tmp_path, monkeypatch):
+    slides = {f"p{number}_a": vectors_of(str(number), patches) for number, patches in enumerate([1, 7, 8, 9, 300, 300])}
+    fill(tmp_path / "apart", slides)
+    store = fill(tmp_path / "together", {"gone_a": vectors_of("gone"), **dict(reversed(slides.items()))}, gathered=True)
+    store.vectors(store.extractor("e")).commit(drop=[("c", "gone_a")])
+    monkeypatch.setattr(VectorTable, "slide", lambda *_: pytest.fail("a slide was read whole"))
+    apart = fingerprints_of(tmp_path / "apart")
+    assert fingerprints_of(tmp_path / "together") == apart | {"gone_a": []}
+    assert len({own[0] for own in apart.values()}) == len(slides)
+
+
+def test_slides_that_share_only_blank_patches_are_not_copies(tmp_path):
+    def padded(slide):
+        return np.concatenate([vectors_of(slide, 3), np.zeros((97, 8), np.float16)])
+
+    fill(tmp_path, {"p1_a": padded("one"), "p2_a": padded("other"), "p3_a": padded("one")})
+    found = fingerprints_of(tmp_path)
+    assert found["p1_a"] == found["p3_a"] != found["p2_a"]
+
+
+def test_a_fingerprint_is_the_same_in_every_release(tmp_path):
+    vectors = np.arange(80, dtype="<f2").reshape(10, 8)
+    fill(tmp_path, {"p1_a": vectors})
+    assert fingerprints_of(tmp_path) == {"p1_a": [hashlib.sha256(b"10:" + vectors[1:9].tobytes()).hexdigest()[:32]]}
