@@ -24,7 +24,7 @@ def flip_last_byte(folder):
         (lambda folder: (folder / "weights.safetensors").unlink(), "not a whole slidelake model"),
         (lambda folder: (folder / "model.json").write_text('{"format'), "not a whole slidelake model"),
         (lambda folder: (folder / "model.json").write_text("[]"), "not a whole slidelake model"),
-        (lambda folder: edit_card(folder, format_version=2, novel=1), "too new. Upgrade"),
+        (lambda folder: edit_card(folder, format_version=3, novel=1), "too new. Upgrade"),
         (lambda folder: edit_card(folder, calibrations=[]), "another number of fits"),
         (lambda folder: edit_card(folder, settings={"extractor": "tiny", "model": "tangle"}), "not a whole"),
     ],

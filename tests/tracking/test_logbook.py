@@ -154,17 +154,13 @@ def test_a_moved_lake_still_gives_its_models(copy, logged, folder, tmp_path):
     assert best_run(moved).info.artifact_uri.startswith((tmp_path / "elsewhere").as_uri())
 
 
-def test_removing_a_study_leaves_no_patient_s_name_in_mlflow(copy, tmp_path):
-    def naming():
-        return [
-            it
-            for it in (tmp_path / "a copy" / "mlflow").rglob("*.*")
-            if it.is_file() and b"patient7" in it.read_bytes()
-        ]
+def test_removing_a_study_deletes_its_runs_and_their_files(copy, tmp_path):
+    def files():
+        return {file.name for file in (tmp_path / "a copy" / "mlflow" / "artifacts").rglob("*") if file.is_file()}
 
-    assert [it.name for it in naming()] == ["run.json"]
+    assert {"run.json", "report.html", "weights.safetensors", "checkpoint.safetensors"} <= files()
     copy.remove(study=STUDY["name"])
-    assert (naming(), list(search(copy))) == ([], [])
+    assert (files(), list(search(copy))) == (set(), [])
 
 
 def test_a_damaged_database_is_named_with_the_remedy(copy, tmp_path):

@@ -17,7 +17,7 @@ from slidelake.ingest.catalogue import Naming, SlideRow, from_name
 from slidelake.ingest.formats import SUFFIXES
 from slidelake.ingest.importing import import_features
 from slidelake.ingest.slides import add_slides
-from slidelake.slides.files import slide_name
+from slidelake.slides.names import slide_name
 from slidelake.sql.bags import NOT_NORMAL
 from slidelake.sql.session import Session
 from slidelake.store.store import Store, StoredExtractor, differences

@@ -13,9 +13,12 @@ import safetensors.torch
 import yaml
 from torch import Tensor
 
-from slidelake.errors import InputError, unknown
+from slidelake.console import log
+from slidelake.errors import InputError, counted, unknown
 from slidelake.models.network import Network
 from slidelake.outputs import replacing
+from slidelake.prediction.conditions import Names, without_names
+from slidelake.prediction.training_set import names_of, training_fingerprints, training_names
 from slidelake.settings import Settings, digest
 from slidelake.store import runs
 from slidelake.store.store import Store, StoredExtractor
@@ -25,12 +28,14 @@ from slidelake.training import novelty
 from slidelake.training.configuration import Configuration, configure
 from slidelake.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CARD, _WEIGHTS = "model.json", "weights.safetensors"
 _CHECKSUM = "weights_sha256"
 
 
 class Card(Settings):
+    """What is written to `model.json`. It leaves the lake, so it holds no name, nor a digest of one."""
+
     format_version: int = FORMAT_VERSION
     code_version: str
     study: str
@@ -47,7 +52,20 @@ class Card(Settings):
     """For regression, half the width of the prediction interval."""
     salt: str
     trained_on: list[str]
-    """Digests of the training patients' names and slides: enough to recognise one, without listing them."""
+    """Salted digests of the training slides' fingerprints. Format 1 has digests of names among them."""
+
+
+@dataclass(frozen=True)
+class Confidential:
+    """What a study's model knows only while it is in its lake."""
+
+    names: set[str]
+    """Of the training patients and their imported slides."""
+    slides: str
+    patches: str | None
+    """The study's conditions as they were written."""
+    withheld: int
+    """How many names those hold."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +73,13 @@ class Model:
     card: Card
     tensors: dict[str, Tensor]
     """`member.N.NAME` for the networks, and `reference.N.NAME` for what training slides looked like."""
+    confidential: Confidential | None = None
+
+    @property
+    def conditions(self) -> tuple[str, str | None]:
+        """On slides, and on patches."""
+        source = self.confidential or self.card
+        return source.slides, source.patches
 
     @functools.cached_property
     def configuration(self) -> Configuration:
@@ -79,9 +104,16 @@ class Model:
                 states.setdefault(int(number), {})[name] = tensor
         return [states[number] for number in sorted(states)]
 
-    def was_trained_on(self, slides: Iterable[Mapping[str, Any]]) -> bool:
-        """Whether it knows any of these rows of `slides`, by its patient or as a file under any name."""
-        return not _disguised(self.card.salt, _names(slides)).isdisjoint(self.card.trained_on)
+    def was_trained_on(self, slide: Mapping[str, Any], fingerprints: Iterable[str]) -> bool:
+        """Whether it knows a row of `slides`: by its content or, in its lake or in format 1, by name."""
+        names = names_of([slide])
+        if self.confidential and not names.isdisjoint(self.confidential.names):
+            return True
+        return not _salted(self.card.salt, [*fingerprints, *names]).isdisjoint(self._trained_on)
+
+    @functools.cached_property
+    def _trained_on(self) -> set[str]:
+        return set(self.card.trained_on)
 
     def save(self, folder: Path) -> None:
         """The folder is also an MLflow model."""
@@ -98,6 +130,12 @@ class Model:
         for name, content in files.items():
             with replacing(folder / name) as draft:
                 draft.write_bytes(content)
+        if self.confidential and self.confidential.withheld:
+            log.warning(
+                "The study's `slides` and `patches` conditions hold %s, which the exported model does not. "
+                "Unlike the study, it treats those patients and slides as any others.",
+                counted(self.confidential.withheld, "name"),
+            )
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -114,6 +152,10 @@ class Model:
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
             cause = str(error).splitlines()[0]
             raise InputError(f"{folder} is not a whole slidelake model ({cause}). Export it again.") from None
+        if version == 1:
+            log.warning(
+                "%s has format 1, from which patients' names can be worked out. Export it again to share it.", folder
+            )
         return model
 
     @classmethod
@@ -130,8 +172,8 @@ class Model:
         if (configuration := configuration or described["best"]) not in described["configurations"]:
             raise unknown("configuration", configuration, described["configurations"])
         own = described["configurations"][configuration]
-        extractor = own["settings"]["extractor"]
-        linear = described["configurations"][f"{extractor} linear"]
+        extractor = StoredExtractor(**described["extractors"][own["settings"]["extractor"]])
+        linear = described["configurations"][f"{extractor.name} linear"]
         stored = runs.read_fits(store, [*own["final"], *linear["final"]], ["record", "checkpoint"])
         tensors = {
             f"{kind}.{number}.{name}": tensor
@@ -140,6 +182,10 @@ class Model:
             for name, tensor in safetensors.torch.load(stored[key]["checkpoint"]).items()
             if name.startswith(novelty.PREFIX) == (kind == "reference")
         }
+        slides, patches = run.record["study"]["slides"], run.record["study"]["patches"]
+        names = Names([*store["slides"].read().to_pylist(), *({"patient": name} for _, name in run.record["patients"])])
+        shared_slides, in_slides = without_names(slides, names)
+        shared_patches, in_patches = without_names(patches, names) if patches else (None, 0)
         card = Card(
             code_version=run.record["code_version"],
             study=run.study,
@@ -147,32 +193,21 @@ class Model:
             configuration=configuration,
             settings=own["settings"],
             task=described["task"],
-            extractor=described["extractors"][extractor],
-            slides=run.record["study"]["slides"],
-            patches=run.record["study"]["patches"],
+            extractor=extractor,
+            slides=shared_slides,
+            patches=shared_patches,
             calibrations=[json.loads(stored[key]["record"])["calibration"] for key in own["final"]],
             margin=own["margin"],
-            salt=run.key,
-            trained_on=sorted(_disguised(run.key, _fitted_names(store, run, described))),
+            salt=run.id,
+            trained_on=sorted(_salted(run.id, training_fingerprints(store, run, population, extractor))),
         )
-        return cls(card, tensors)
+        confidential = Confidential(training_names(store, run, population), slides, patches, in_slides + in_patches)
+        return cls(card, tensors, confidential)
 
 
-def _fitted_names(store: Store, run: runs.Run, described: Mapping[str, Any]) -> set[str]:
-    """Of the patients that any member was trained or validated on, and of their slides."""
-    final = [it for it in described["splits"] if (it["fold"] is None) == (run.record["study"]["final"] == "refit")]
-    patients = {tuple(described["patients"][number]) for it in final for number in it["train"] + it["validation"]}
-    slides = store["slides"].read().to_pylist()  # not the run's snapshot, which a purge of anyone ends
-    return {name for _, name in patients} | _names(it for it in slides if (it["cohort"], it["patient"]) in patients)
-
-
-def _names(slides: Iterable[Mapping[str, Any]]) -> set[str]:
-    """A file is known by its content, and an imported slide by its name."""
-    return {name for row in slides for name in (row["patient"], row["digest"] or row["slide"])}
-
-
-def _disguised(salt: str, names: Iterable[str]) -> set[str]:
-    return {digest(salt, name.casefold())[:16] for name in names}
+def _salted(salt: str, texts: Iterable[str]) -> set[str]:
+    """The salt keeps two models from showing which slides they have in common."""
+    return {digest(salt, text)[:16] for text in texts}
 
 
 def _would_overwrite(folder: Path) -> bool:

@@ -23,6 +23,7 @@ from slidelake.prediction.outcome import headline, score_columns
 from slidelake.prediction.scorer import Evidence, Scorer
 from slidelake.sql.bags import Part, assemble_bags, read_part, read_slides
 from slidelake.sql.session import Session
+from slidelake.store.fingerprints import fingerprints
 from slidelake.store.store import Store
 
 SCORES_FILE = "predictions.csv"
@@ -90,6 +91,7 @@ class _Prediction:
     def run(self) -> pa.Table:
         """Raises, once all the others are written, if any slide or patient fails."""
         bags, rows, failures = self._bags(), [], self._losses.failures
+        self._trained_on = self._training_patients()
         with progress("Predicting", len(bags)) as show:
             for done, (patient, parts) in enumerate(bags.items(), 1):
                 try:
@@ -105,8 +107,8 @@ class _Prediction:
         return pa.Table.from_pylist(rows)
 
     def _bags(self) -> dict[str, list[Part]]:
-        store, card, name = self._store, self._model.card, self._extractor.name
-        condition, names = choose_slides(store, self._cohort, card.slides)
+        store, name, (studied, patches) = self._store, self._extractor.name, self._model.conditions
+        condition, names = choose_slides(store, self._cohort, studied)
         chosen = [self._slides[it] for it in sorted(names)]
         failed = embed_missing(store, chosen, self._extractor, self._options.weights, self._resources)
         failed = {key.removeprefix(f"{self._cohort}/"): cause for key, cause in failed.items()}
@@ -115,7 +117,7 @@ class _Prediction:
             return {}
         self._contents = store.contents(store.extractor(name))
         patients = sorted({(self._cohort, row["patient"]) for row in chosen})
-        bags = assemble_bags(Session(store), name, patients, slides=condition, patches=card.patches)
+        bags = assemble_bags(Session(store), name, patients, slides=condition, patches=patches)
         unused = self._slides.keys() - {part.slide for parts in bags.values() for part in parts}
         self._losses.slides.update(self._slides[it]["patient"] for it in unused)
         reasons = {f"by the condition {condition}": unused - names, "as excluded or without vectors": unused & names}
@@ -123,6 +125,15 @@ class _Prediction:
             if listed := sorted(slides - failed.keys()):
                 log.warning("Left out %s, %s: %s.", counted(len(listed), "slide"), why, some(listed))
         return {patient: parts for (_, patient), parts in bags.items()}
+
+    def _training_patients(self) -> set[str]:
+        """Any of a patient's slides may tell, even one that is left out of their score."""
+        found = fingerprints(self._store, self._extractor, [(self._cohort, slide) for slide in self._slides])
+        return {
+            row["patient"]
+            for slide, row in self._slides.items()
+            if self._model.was_trained_on(row, found[self._cohort, slide])
+        }
 
     def _patient(self, patient: str, parts: list[Part]) -> Row:
         slides, options = read_slides(self._contents, parts), self._options
@@ -134,7 +145,7 @@ class _Prediction:
             **score_columns(self._model, columns),
             "unfamiliar": novelty > 1,
             "novelty": novelty,
-            "trained_on": self._model.was_trained_on([self._slides[part.slide] for part in parts]),
+            "trained_on": patient in self._trained_on,
             "slides": len(parts),
             "slides_left_out": self._losses.slides[patient],
             "patches": len(patches.vectors),

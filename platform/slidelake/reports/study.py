@@ -1,5 +1,6 @@
 """A study's report: one page."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,13 +54,16 @@ def _patients(results: Results) -> Iterator[Block]:
         for split, roll in described["rolls"].items():
             rows.append([str(Setting(population, split)), "included", f"{roll['patients']:,}", roll["targets"]])
             for why, patients in roll["left_out"].items():
-                rows.append(["", f"left out: {why}", f"{len(patients):,}", some((it for _, it in patients), 4)])
+                rows.append(["", f"left out: {why}", f"{len(patients):,}", ""])
         rows += [["", "", "", note] for note in described["notes"]]
         for name, extractor in described["extractors"].items():
             for source in _pretrained_on(extractor):
                 if any(source in f"{cohort} {patient}".upper() for cohort, patient in described["patients"]):
                     overlaps.add((name, source))
     yield table("", ["", "", "Patients", ""], rows)
+    if any(roll["left_out"] for described in results.populations.values() for roll in described["rolls"].values()):
+        command = shlex.join(["slidelake", "query", "left_out", f"study={results.run.study}"])
+        yield f"This page names no patient. To list those who were left out, run: {command}"
     for name, source in sorted(overlaps):
         yield {
             "kind": "notice",

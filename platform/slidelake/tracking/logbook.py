@@ -24,6 +24,7 @@ from slidelake.store import runs
 from slidelake.store.store import Store
 from slidelake.tracking import database, view
 from slidelake.tracking.server import Server
+from slidelake.tracking.summary import run_summary
 
 _KEY, _RUN, _FILES = "slidelake.key", "slidelake.run", "slidelake.files"
 """Tags: a digest of what was logged, the study's run that logged it, and the run whose report it holds."""
@@ -56,7 +57,7 @@ def log_run(server: Server, store: Store, results: Results, report: str) -> None
             client.set_tag(winner, _FILES, results.run.id)  # first, so that a purge finds even half of them
             with book.folder(winner) as folder:
                 (folder / "report.html").write_text(report, "utf-8")
-                (folder / "run.json").write_text(json.dumps(results.run.record))
+                (folder / "run.json").write_text(json.dumps(run_summary(results.run), indent=1))
                 Model.from_run(store, results.run, population=population).save(folder / "model")
         book.mark(view.CURRENT, current)
         book.mark(view.BEST, best)
@@ -187,7 +188,7 @@ def download_model(server: Server, uri: str, folder: Path) -> Model:
 
 
 def forget_runs(server: Server, forgotten: Collection[runs.Run]) -> None:
-    """Delete these runs, and with the lake's own store their artifacts too: those name patients."""
+    """Delete these runs, and with the lake's own store their files too: models, and in format 1 patients' names."""
     ids = {run.id for run in forgotten}
     with connected(server) as client:
         for study in {run.study for run in forgotten}:

@@ -1,0 +1,49 @@
+"""Whom a run's model was trained on."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from slidelake.console import log
+from slidelake.errors import InputError
+from slidelake.sql.bags import PatientKey
+from slidelake.store.fingerprints import fingerprints
+from slidelake.store.runs import Run
+from slidelake.store.store import Store, StoredExtractor
+
+
+def names_of(slides: Iterable[Mapping[str, Any]]) -> set[str]:
+    """Of these rows of `slides`: their patients' and, where there is no slide file, their own."""
+    names = (name for row in slides for name in (row["patient"], None if row["digest"] else row["slide"]))
+    return {name.casefold() for name in names if name}
+
+
+def training_names(store: Store, run: Run, population: str) -> set[str]:
+    patients = _fitted_patients(run, population)
+    return {name.casefold() for _, name in patients} | names_of(_slides_of(store, patients))
+
+
+def training_fingerprints(store: Store, run: Run, population: str, extractor: StoredExtractor) -> set[str]:
+    described, patients = run.record["populations"][population], _fitted_patients(run, population)
+    if "fingerprints" in described:
+        recorded = described["fingerprints"][extractor.name]
+        return {fingerprint for number in patients.values() for fingerprint in recorded[number]}
+    # Runs of format 1 recorded none, so the slides are read: as the run saw them, unless a purge has erased that.
+    with suppress(InputError):
+        store = store.kept(run.record["snapshot"])
+    found = fingerprints(store, extractor, [(row["cohort"], row["slide"]) for row in _slides_of(store, patients)])
+    if not any(found.values()):
+        log.warning("The training slides of %s have left the lake, so its model cannot recognise them.", run.study)
+    return {fingerprint for own in found.values() for fingerprint in own}
+
+
+def _fitted_patients(run: Run, population: str) -> dict[PatientKey, int]:
+    """Those whom any member of the final model was trained or validated on, each with their number in the run."""
+    described, refitted = run.record["populations"][population], run.record["study"]["final"] == "refit"
+    final = [split for split in described["splits"] if (split["fold"] is None) == refitted]
+    numbers = {number for split in final for number in split["train"] + split["validation"]}
+    return {(cohort, name): number for number, (cohort, name) in enumerate(described["patients"]) if number in numbers}
+
+
+def _slides_of(store: Store, patients: Mapping[PatientKey, int]) -> list[dict[str, Any]]:
+    return [row for row in store["slides"].read().to_pylist() if (row["cohort"], row["patient"]) in patients]

@@ -1,0 +1,46 @@
+"""What may be said of a run outside the lake: its design and its counts.
+
+Each key is chosen by name, so that what is added to a run's record later stays in the lake. SQL stays there too,
+because a query may list patients.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from slidelake.store.runs import Run
+
+_OF_RUN = ("code_version", "snapshot", "main_metric", "fits")
+_OF_STUDY = (
+    *("name", "task", "grid", "exclude", "seeds", "final", "resamples"),
+    *("folds", "split", "group_by", "validation_share", "ids_are_local"),
+)
+_OF_POPULATION = ("task", "notes", "extractors", "distributions", "best", "configurations")
+
+
+def run_summary(run: Run) -> dict[str, Any]:
+    return {
+        "run": run.id,
+        "study": _only(run.record["study"], _OF_STUDY),
+        **_only(run.record, _OF_RUN),
+        "populations": {name: _population(described) for name, described in run.record["populations"].items()},
+    }
+
+
+def _population(described: Mapping[str, Any]) -> dict[str, Any]:
+    rolls = {
+        name: _only(roll, ("patients", "targets")) | {"left_out": _counts(roll["left_out"])}
+        for name, roll in described["rolls"].items()
+    }
+    splits = [
+        _only(split, ("seed", "fold")) | _counts(_only(split, ("train", "validation", "test")))
+        for split in described["splits"]
+    ]
+    return _only(described, _OF_POPULATION) | {"rolls": rolls, "splits": splits}
+
+
+def _only(values: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: values[key] for key in keys}
+
+
+def _counts(lists: Mapping[str, list[Any]]) -> dict[str, int]:
+    return {key: len(patients) for key, patients in lists.items()}
