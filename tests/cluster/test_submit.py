@@ -4,7 +4,9 @@ import pytest
 import yaml
 
 from slidelake.cli.submit import _with_study
+from slidelake.cluster.submit import Jobs
 from slidelake.errors import InputError
+from slidelake.tracking.server import Server
 from tests.cluster.processes import free_port
 
 
@@ -31,6 +33,22 @@ def test_a_file_that_is_missing_is_named_before_submitting(study, tmp_path):
     (tmp_path / "encoders/own.pt").unlink()
     with pytest.raises(InputError, match=r"own\.pt, which is not there"):
         _with_study(["run", str(study)])
+
+
+@pytest.mark.parametrize("uri", ["sqlite:///mlflow.db", "sqlite+pysqlite:///../runs/mlflow.db?timeout=9"])
+def test_a_tracking_file_in_the_job_s_own_folder_is_refused(cli, study, monkeypatch, uri):
+    address, submitted = f"http://127.0.0.1:{free_port()}", []
+    monkeypatch.setattr(Jobs, "__init__", lambda *_: None)
+    monkeypatch.setattr(Jobs, "submit", lambda _, arguments, files, environment: submitted.append(environment) or "id")
+    ended = cli("--address", address, "submit", "--detach", "--tracking-uri", uri, study)
+    assert (ended.status, submitted) == (2, [])
+    assert "sqlite:////data/mlflow.db" in ended.err
+
+    assert cli("--address", address, "submit", "--detach", study).status == 0
+    for name, value in (submitted[0] | {"MLFLOW_TRACKING_URI": uri}).items():  # as the job finds them on such a head
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match="relative to the job's folder"):
+        Server.of("lake")
 
 
 @pytest.mark.parametrize(

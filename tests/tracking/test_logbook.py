@@ -3,7 +3,9 @@
 import json
 import shutil
 import sqlite3
+import time
 from contextlib import closing
+from pathlib import Path
 
 import mlflow
 import numpy as np
@@ -125,6 +127,52 @@ def test_an_interrupted_logging_is_finished_by_the_next_run(copy, monkeypatch):
     copy.run(changed)
     assert {run.info.status for run in search(copy)} == {"FINISHED"}
     assert len(search(copy, "params.seed = '1'")) == 2
+
+
+@pytest.mark.parametrize("other_seeds", [[1], [2]], ids=["the same", "changed"])
+def test_a_run_that_logs_while_another_does_deletes_none_of_its_runs(copy, monkeypatch, other_seeds):
+    first = STUDY | {"seeds": [1], "grid": {"extractor": "signal", "model": "linear"}}
+    log_artifacts = mlflow.MlflowClient.log_artifacts
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        live = {run.info.run_id for run in search(copy, "status = 'RUNNING'")}
+        copy.run(first | {"seeds": other_seeds})
+        assert {run.info.run_id for run in search(copy, "status = 'RUNNING'")} == live != set()
+        log_artifacts(*arguments)
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_artifacts", overtaken)
+    results = copy.run(first)
+    assert {run.info.status for run in search(copy)} == {"FINISHED"}
+    assert len(search(copy, "params.seed = '1'")) == 2
+    current = {run.info.run_name: run.data.metrics["rmse"] for run in search(copy, "tags.current = 'true'")}
+    stored = copy.sql("SELECT configuration, value FROM metrics WHERE metric = 'rmse' AND scope = 'pooled'").fetchall()
+    assert current == pytest.approx(dict(stored))
+    assert len(search(copy, "tags.current = 'true'")) == 2
+    [(latest,)] = copy.sql("SELECT run FROM runs WHERE latest").fetchall()
+    assert best_run(copy).data.tags["slidelake.files"] == latest
+    assert Path(results.report).read_text() == f"<p>{latest}</p>"
+
+
+def test_another_machine_s_unfinished_runs_are_left_for_a_day(copy):
+    client, experiment = client_of(copy), best_run(copy).info.experiment_id
+    tags = {"slidelake.key": "k", "slidelake.run": "r", "slidelake.attempt": "elsewhere"}
+    for hours in (23, 25):
+        client.create_run(experiment, int(1000 * (time.time() - 3600 * hours)), tags, run_name=f"{hours} hours")
+    shutil.rmtree(Path(copy.uri, "mlflow", ".logged"))
+    copy.run(STUDY)
+    assert [run.info.run_name for run in search(copy, "status = 'RUNNING'")] == ["23 hours"]
+
+
+def test_a_sqlite_file_elsewhere_keeps_its_artifacts_beside_it(copy, logged, tmp_path, monkeypatch):
+    (tmp_path / "kept 100%").mkdir()
+    shutil.copy(Path(logged.uri, "mlflow", "mlflow.db"), tmp_path / "kept 100%")  # quicker than making one
+    (tmp_path / "job").mkdir()
+    monkeypatch.chdir(tmp_path / "job")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///../kept 100%25/mlflow.db")
+    copy.run(STUDY | {"name": "new", "grid": {"extractor": "signal", "model": "linear"}})
+    assert not list((tmp_path / "job").iterdir())
+    assert len(list((tmp_path / "kept 100%" / "mlruns").rglob("model.json"))) == 1
 
 
 def test_the_model_is_registered_and_loaded_by_uri(logged, folder, tmp_path, monkeypatch):

@@ -30,11 +30,16 @@ def submit(
 ) -> None:
     """Run a study, or any other command, as a job on the cluster whose dashboard is at --address."""
     from slidelake.cluster.submit import Jobs
+    from slidelake.tracking.server import IN_TEMPORARY_FOLDER, require_lasting
 
     if tracking_uri and urllib.parse.urlsplit(tracking_uri).password:
         raise InputError("The tracking URI holds a password, which Ray would show with the job. Set it on the head.")
     command, files = _with_study(command)
-    jobs, environment = Jobs(context.obj["address"]), {"MLFLOW_TRACKING_URI": tracking_uri} if tracking_uri else {}
+    environment = {"MLFLOW_TRACKING_URI": tracking_uri} if tracking_uri else {}
+    if files:  # a study, which runs in a folder that is made for them
+        require_lasting(tracking_uri or "")
+        environment[IN_TEMPORARY_FOLDER] = "1"  # the head may have a URI of its own
+    jobs = Jobs(context.obj["address"])
     job = jobs.submit([*_global_options(context.obj), *command], files, environment)
     where = f"--address {shlex.quote(context.obj['address'])} {job}"
     later = f"Follow it with `ray job logs --follow {where}`, or stop it with `ray job stop {where}`."

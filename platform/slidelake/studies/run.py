@@ -50,6 +50,7 @@ def run_study(
                 train_on_cluster(store, sources, wanted, resources, data_parallel=data_parallel)
             cluster.close()
             finished = [_finish(store, session, study, arm, own) for arm, own in zip(arms, fits, strict=True)]
+            store.keep(snapshot)  # again: another run of the same snapshot may have failed, and released it
             return store_run(store, study, key, snapshot, finished)
 
 

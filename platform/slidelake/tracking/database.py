@@ -1,4 +1,4 @@
-"""The SQLite file that MLflow keeps inside a lake."""
+"""MLflow's SQLite file, which is usually inside a lake."""
 
 import os
 import shutil
@@ -22,21 +22,21 @@ def artifacts(folder: Path, study: str) -> Path:
     return folder / "artifacts" / digest(study)[:16]
 
 
-def create(folder: Path) -> None:
+def create(file: Path) -> None:
     """Whole or not at all: MLflow takes seconds over it, and cannot go on from a file that it left half made."""
-    if (folder / _FILE).exists():
+    if file.exists():
         return
     import mlflow
 
-    folder.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory(dir=folder, prefix=".") as beside:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as beside:
         mlflow.MlflowClient(f"sqlite:///{scratch}/{_FILE}")
         draft = shutil.copy(Path(scratch, _FILE), beside)
         try:
-            os.link(draft, folder / _FILE)  # unlike a rename, it spares the file of a study that got there first
+            os.link(draft, file)  # unlike a rename, it spares the file of a study that got there first
         except OSError:
-            if not (folder / _FILE).exists():
-                Path(draft).rename(folder / _FILE)
+            if not file.exists():
+                Path(draft).rename(file)
 
 
 def follow_lake(folder: Path) -> dict[str, str]:

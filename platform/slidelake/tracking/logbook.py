@@ -1,5 +1,6 @@
 """A run in MLflow: an experiment per study, a parent run per configuration, and a child run per fit."""
 
+import itertools
 import json
 import logging
 import re
@@ -23,11 +24,14 @@ from slidelake.settings import digest
 from slidelake.store import runs
 from slidelake.store.store import Store
 from slidelake.tracking import database, view
+from slidelake.tracking.attempts import new_attempt, was_cut_short
 from slidelake.tracking.server import Server
 from slidelake.tracking.summary import run_summary
 
 _KEY, _RUN, _FILES = "slidelake.key", "slidelake.run", "slidelake.files"
 """Tags: a digest of what was logged, the study's run that logged it, and the run whose report it holds."""
+_ATTEMPT, _PARENT = "slidelake.attempt", "mlflow.parentRunId"
+_LONGEST_ATTEMPT_MS = 24 * 3600 * 1000
 _SUMMARY_SUFFIX = {"pooled": "", "median": "_median_of_fits"}
 
 
@@ -35,8 +39,9 @@ _SUMMARY_SUFFIX = {"pooled": "", "median": "_median_of_fits"}
 def connected(server: Server, advice: str = "The lake has lost nothing; try again.") -> Iterator[mlflow.MlflowClient]:
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     try:
+        if server.file:
+            database.create(server.file)
         if server.folder:
-            database.create(server.folder)
             database.follow_lake(server.folder)
         yield mlflow.MlflowClient(server.uri)
     except (mlflow.MlflowException, sqlalchemy.exc.SQLAlchemyError) as error:
@@ -46,21 +51,22 @@ def connected(server: Server, advice: str = "The lake has lost nothing; try agai
 
 def log_run(server: Server, store: Store, results: Results, report: str) -> None:
     """Configurations that are there already, with the same fits and numbers, are not logged again."""
-    with connected(server) as client:
+    with connected(server) as client, new_attempt() as attempt:
         experiment = _experiment(client, server, results.run.study)
-        book, best = _Logbook(client, experiment, store, results), []
-        current: list[str] = []
-        for population, described in results.populations.items():
-            parents = {name: book.configuration(population, name) for name in results.names}
-            current += parents.values()
-            best.append(winner := parents[described["best"]])
+        _delete_abandoned(client, experiment)
+        book = _Logbook(client, experiment, store, results, attempt)
+        parents = book.log_configurations()
+        best = {
+            population: parents[population, described["best"]] for population, described in results.populations.items()
+        }
+        for population, winner in best.items():
             client.set_tag(winner, _FILES, results.run.id)  # first, so that a purge finds even half of them
             with book.folder(winner) as folder:
                 (folder / "report.html").write_text(report, "utf-8")
                 (folder / "run.json").write_text(json.dumps(run_summary(results.run), indent=1))
                 Model.from_run(store, results.run, population=population).save(folder / "model")
-        book.mark(view.CURRENT, current)
-        book.mark(view.BEST, best)
+        book.mark(view.CURRENT, parents.values())
+        book.mark(view.BEST, best.values())
         for key, value in view.view_tags(*_leading_columns(results)).items():
             client.set_experiment_tag(experiment, key, value)
 
@@ -74,52 +80,102 @@ def _leading_columns(results: Results) -> tuple[list[str], list[str]]:
     return [main, f"{main}_low", f"{main}_high", *external], list(dict.fromkeys(settings))
 
 
+@contextmanager
+def _unless_done_already(error_code: str) -> Iterator[None]:
+    """Another run of the study may take the same step at the same moment."""
+    try:
+        yield
+    except mlflow.MlflowException as error:
+        if error.error_code != error_code:
+            raise
+
+
 def _experiment(client: mlflow.MlflowClient, server: Server, name: str) -> str:
-    if (experiment := client.get_experiment_by_name(name)) is None:
-        location = database.artifacts(server.folder, name).as_uri() if server.folder else None
-        return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+    if client.get_experiment_by_name(name) is None:
+        location = server.artifacts(name)
+        with _unless_done_already("RESOURCE_ALREADY_EXISTS"):
+            client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+    experiment: Any = client.get_experiment_by_name(name)
     if experiment.lifecycle_stage != "active":
         client.restore_experiment(experiment.experiment_id)
     return str(experiment.experiment_id)
 
 
-def _search(client: mlflow.MlflowClient, experiment: str, kinds: int = ViewType.ACTIVE_ONLY) -> Iterator[Any]:
+def _search(
+    client: mlflow.MlflowClient, experiment: str, tag: str = _RUN, kinds: int = ViewType.ACTIVE_ONLY
+) -> Iterator[Any]:
+    """The runs that have a tag, oldest first, so that new ones do not shift the pages."""
     token = None
     while True:
-        page = client.search_runs([experiment], f"tags.`{_RUN}` != ''", kinds, page_token=token)
+        page = client.search_runs([experiment], f"tags.`{tag}` != ''", kinds, order_by=["start_time"], page_token=token)
         yield from page
         if not (token := page.token):
             return
 
 
+def _delete_with_children(client: mlflow.MlflowClient, experiment: str, parents: Collection[str]) -> None:
+    if parents:
+        children = [run.info.run_id for run in _search(client, experiment) if run.data.tags.get(_PARENT) in parents]
+        for run in [*children, *parents]:
+            client.delete_run(run)
+
+
+def _delete_abandoned(client: mlflow.MlflowClient, experiment: str) -> None:
+    """What interrupted attempts left. Other unfinished runs may be another process's, which is still writing them."""
+    long_ago = 1000 * time.time() - _LONGEST_ATTEMPT_MS
+    unfinished = [run for run in _search(client, experiment, _KEY) if run.info.status != "FINISHED"]
+    abandoned = {
+        run.info.run_id
+        for run in unfinished
+        if run.info.start_time < long_ago or was_cut_short(run.data.tags.get(_ATTEMPT, ""))
+    }
+    _delete_with_children(client, experiment, abandoned)
+
+
 class _Logbook:
-    def __init__(self, client: mlflow.MlflowClient, experiment: str, store: Store, results: Results) -> None:
+    def __init__(
+        self, client: mlflow.MlflowClient, experiment: str, store: Store, results: Results, attempt: str
+    ) -> None:
         self._client, self._experiment, self._store, self._results = client, experiment, store, results
+        self._attempt = attempt
         self._rows: dict[tuple[str, str], list[dict[str, Any]]] = {}
         for row in results.rows:
             self._rows.setdefault((row["population"], row["configuration"]), []).append(row)
-        earlier = list(_search(client, experiment))
-        whole = {it.info.run_id for it in earlier if it.info.status == "FINISHED"}
-        self._earlier_tags = {it.info.run_id: it.data.tags for it in earlier if it.info.run_id in whole}
-        self._logged = {tags[_KEY]: run for run, tags in self._earlier_tags.items() if _KEY in tags}
-        for it in earlier:  # what an interrupted attempt left
-            if it.data.tags.get("mlflow.parentRunId", it.info.run_id) not in whole:
-                client.delete_run(it.info.run_id)
 
-    def configuration(self, population: str, name: str) -> str:
-        run, described = self._results.run, self._results.populations[population]
+    def log_configurations(self) -> dict[tuple[str, str], str]:
+        """Returns the parent run of each population and configuration."""
+        keys = {place: self._key(*place) for place in itertools.product(self._results.populations, self._results.names)}
+        earlier = self._finished_parents()
+        own = {self._log_configuration(*place, key) for place, key in keys.items() if key not in earlier}
+        # Another process may have logged the same meanwhile. The first to finish counts, and each deletes only its own.
+        parents = self._finished_parents()
+        _delete_with_children(self._client, self._experiment, own - set(parents.values()))
+        return {place: parents[key] for place, key in keys.items()}
+
+    def _finished_parents(self) -> dict[str, str]:
+        """By key, the one that finished first."""
+        finished = [run for run in _search(self._client, self._experiment, _KEY) if run.info.status == "FINISHED"]
+        finished.sort(key=lambda run: (run.info.end_time, run.info.run_id), reverse=True)
+        return {run.data.tags[_KEY]: run.info.run_id for run in finished}
+
+    def _described(self, population: str, name: str) -> dict[str, Any]:
         without_fits = {"settings": {"model": name}, "fits": []}  # `trivial` and `selected`
-        own, rows = described["configurations"].get(name, without_fits), self._rows[population, name]
-        summary = dict(_summary(rows))
-        if (key := digest(population, name, own["fits"], summary)) in self._logged:
-            return str(self._logged[key])
+        return dict(self._results.populations[population]["configurations"].get(name, without_fits))
+
+    def _key(self, population: str, name: str) -> str:
+        fits = self._described(population, name)["fits"]
+        return digest(population, name, fits, dict(_summary(self._rows[population, name])))
+
+    def _log_configuration(self, population: str, name: str, key: str) -> str:
+        record, own, rows = self._results.run.record, self._described(population, name), self._rows[population, name]
         several = len(self._results.populations) > 1
         settings = own["settings"] | {"population": population}
-        tags = {_KEY: key, "code_version": run.record["code_version"], "snapshot": json.dumps(run.record["snapshot"])}
-        series = {metric: [value] for metric, value in summary.items()}
+        tags = {_KEY: key, _ATTEMPT: self._attempt}
+        tags |= {"code_version": record["code_version"], "snapshot": json.dumps(record["snapshot"])}
+        series = {metric: [value] for metric, value in _summary(rows)}
         parent = self._start(f"{population}: {name}" if several else name, settings, tags, series)
         fits = runs.read_fits(self._store, own["fits"], ["record", "checkpoint"])
-        for fit, split in zip(own["fits"], described["splits"], strict=False):
+        for fit, split in zip(own["fits"], record["populations"][population]["splits"], strict=False):
             place = {"seed": split["seed"], "fold": split["fold"]}
             scores = {
                 f"fit/{_metric_name(row)}": [row["value"]]
@@ -128,7 +184,7 @@ class _Logbook:
             }
             label = f"seed {split['seed']} " + ("refit" if split["fold"] is None else f"fold {split['fold']}")
             curves = json.loads(fits[fit]["record"])["curves"]
-            child = self._start(f"{name}, {label}", settings | place, {"mlflow.parentRunId": parent}, scores | curves)
+            child = self._start(f"{name}, {label}", settings | place, {_PARENT: parent}, scores | curves)
             with self.folder(child) as folder:
                 (folder / "checkpoint.safetensors").write_bytes(fits[fit]["checkpoint"])
             self._client.set_terminated(child)
@@ -137,9 +193,10 @@ class _Logbook:
 
     def mark(self, tag: str, marked: Collection[str]) -> None:
         """Give these runs the tag, and take it from all others."""
-        had = {run for run, tags in self._earlier_tags.items() if tag in tags}
+        had = {run.info.run_id for run in _search(self._client, self._experiment, tag) if _KEY in run.data.tags}
         for run in had.difference(marked):
-            self._client.delete_tag(run, tag)
+            with _unless_done_already("RESOURCE_DOES_NOT_EXIST"):
+                self._client.delete_tag(run, tag)
         for run in set(marked) - had:
             self._client.set_tag(run, tag, "true")
 
@@ -193,7 +250,7 @@ def forget_runs(server: Server, forgotten: Collection[runs.Run]) -> None:
     with connected(server) as client:
         for study in {run.study for run in forgotten}:
             experiment = client.get_experiment_by_name(study)
-            for it in list(_search(client, experiment.experiment_id, ViewType.ALL)) if experiment else ():
+            for it in list(_search(client, experiment.experiment_id, kinds=ViewType.ALL)) if experiment else ():
                 if ids & {it.data.tags[_RUN], it.data.tags.get(_FILES)}:
                     client.delete_run(it.info.run_id)
                     if server.folder:

@@ -4,10 +4,11 @@ import shutil
 from contextlib import suppress
 
 from slidelake import remote
+from slidelake.console import log
 from slidelake.outputs import file_name
 from slidelake.reports.results import Results
 from slidelake.settings import digest
-from slidelake.store.runs import Run, read_runs
+from slidelake.store.runs import Run, latest_run, read_runs
 from slidelake.store.store import Store
 from slidelake.tracking.server import Server
 
@@ -23,16 +24,29 @@ def _receipts(store: Store, server: Server) -> str:
 
 def publish(store: Store, server: Server, results: Results) -> None:
     # A receipt spares a finished study the seconds that importing MLflow takes.
-    report = report_uri(store, results.run.study)
-    receipt = f"{_receipts(store, server)}/{digest(results.run.id, server.shown)}"
-    if remote.exists(receipt) and remote.exists(report):
+    study = results.run.study
+    if remote.exists(_receipt(store, server, results.run)) and remote.exists(report_uri(store, study)):
         return
+    _write(store, server, results)
+    # The report and MLflow's tags must end as the latest run's, whichever process writes them last.
+    while (latest := latest_run(store, study)).id != results.run.id:
+        log.warning("Another run of %s has finished since this one. SQL, the report and MLflow show that one.", study)
+        results = Results(store, latest)
+        _write(store, server, results)
+
+
+def _write(store: Store, server: Server, results: Results) -> None:
     from slidelake.reports.study import study_page
     from slidelake.tracking.logbook import log_run
 
-    remote.write_bytes(report, (page := study_page(results)).encode())
+    page = study_page(results)
+    remote.write_bytes(report_uri(store, results.run.study), page.encode())
     log_run(server, store, results, page)
-    remote.write_bytes(receipt, b"")
+    remote.write_bytes(_receipt(store, server, results.run), b"")
+
+
+def _receipt(store: Store, server: Server, run: Run) -> str:
+    return f"{_receipts(store, server)}/{digest(run.id, server.shown)}"
 
 
 def retract(store: Store, runs: list[Run]) -> None:

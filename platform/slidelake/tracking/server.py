@@ -9,12 +9,30 @@ from typing import NoReturn, Self
 
 from slidelake import remote
 from slidelake.errors import InputError, SlidelakeError
+from slidelake.tracking import database
+
+IN_TEMPORARY_FOLDER = "SLIDELAKE_IN_TEMPORARY_FOLDER"
+"""The variable that `submit` sets for a job whose working folder Ray deletes afterwards."""
 
 _LOCAL_UI = {
     "MLFLOW_MODEL_CATALOG_URI": "",  # fetched from GitHub otherwise
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
 }
+
+
+def require_lasting(uri: str) -> None:
+    """For a job on a cluster."""
+    if (file := _sqlite_file(uri)) and not file.is_absolute():
+        raise InputError(
+            f"The tracking URI {uri} is relative to the job's folder, which Ray deletes with the runs in it. Give "
+            "--tracking-uri a server, or a file's full path on the head, with four slashes: sqlite:////data/mlflow.db."
+        )
+
+
+def _sqlite_file(uri: str) -> Path | None:
+    scheme, _, rest = uri.partition(":///")
+    return Path(urllib.parse.unquote(rest.partition("?")[0])) if scheme.partition("+")[0] == "sqlite" else None
 
 
 @dataclass(frozen=True)
@@ -27,11 +45,17 @@ class Server:
     def of(cls, root: str) -> Self:
         if uri := os.environ.get("MLFLOW_TRACKING_URI"):
             os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # two lines a run, among results
+            if os.environ.get(IN_TEMPORARY_FOLDER):
+                require_lasting(uri)
+            file = _sqlite_file(uri)
+            if file and not file.is_absolute():  # or else a run from another folder would count as logged
+                scheme, _, rest = uri.partition(":///")
+                uri = f"{scheme}:///{urllib.parse.quote(str(Path.cwd()))}/{rest}"
             return cls(uri, None)
         if remote.is_remote(root):
             raise InputError(
                 f"{root} is a bucket, which cannot hold MLflow's SQLite file. Set MLFLOW_TRACKING_URI to a server, "
-                "or to a file on this machine such as sqlite:///mlflow.db."
+                "or to a file's full path, such as sqlite:////data/mlflow.db."
             )
         return cls.own(root)
 
@@ -45,6 +69,15 @@ class Server:
         """Without any password."""
         parts = urllib.parse.urlsplit(self.uri)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+    @property
+    def file(self) -> Path | None:
+        """Set where it is SQLite."""
+        return _sqlite_file(self.uri)
+
+    def artifacts(self, study: str) -> str | None:
+        """Where a new experiment keeps its files: beside a SQLite file, as MLflow would use the working folder."""
+        return database.artifacts(self.folder or self.file.parent / "mlruns", study).as_uri() if self.file else None
 
     def require_reachable(self) -> None:
         """Before hours of work, rather than after."""
