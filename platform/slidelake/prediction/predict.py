@@ -4,7 +4,8 @@ import datetime
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from slidelake.bags.bag import join_slides
 from slidelake.cluster.session import Resources
 from slidelake.console import log, progress
 from slidelake.errors import InputError, SlideError, counted, refuse, some
-from slidelake.outputs import file_name, replacing, write_csv
+from slidelake.outputs import write_csv
+from slidelake.prediction.folder import SCORES_FILE, patient_folder, replace_prediction, require_room
 from slidelake.prediction.intake import Failures, choose_slides, embed_missing, enter_files, patients_of
 from slidelake.prediction.model import Model
 from slidelake.prediction.outcome import headline, score_columns
@@ -26,7 +28,6 @@ from slidelake.sql.session import Session
 from slidelake.store.fingerprints import fingerprints
 from slidelake.store.store import Store
 
-SCORES_FILE = "predictions.csv"
 _NEW = "new"
 
 Row = dict[str, Any]
@@ -87,24 +88,38 @@ class _Prediction:
         use_gpu = torch.cuda.is_available() and resources.gpus != 0
         self._scorer = Scorer(model, torch.device("cuda" if use_gpu else "cpu"))
         self._patch_scores: list[Row] = []
+        self._started = datetime.datetime.now(datetime.UTC)
 
     def run(self) -> pa.Table:
         """Raises, once all the others are written, if any slide or patient fails."""
-        bags, rows, failures = self._bags(), [], self._losses.failures
-        self._trained_on = self._training_patients()
-        with progress("Predicting", len(bags)) as show:
-            for done, (patient, parts) in enumerate(bags.items(), 1):
-                try:
-                    rows.append(self._patient(patient, parts))
-                except SlideError as error:
-                    failures[patient] = str(error)
-                show(done, f"{done:,} of {len(bags):,} patients")
-        if rows:
-            self._finish(rows)
-        elif not failures:
+        with self._draft_folder() as draft:
+            bags, rows, failures = self._bags(), [], self._losses.failures
+            self._trained_on = self._training_patients()
+            with progress("Predicting", len(bags)) as show:
+                for done, (patient, parts) in enumerate(bags.items(), 1):
+                    try:
+                        rows.append(self._patient(patient, parts, draft))
+                    except SlideError as error:
+                        failures[patient] = str(error)
+                    show(done, f"{done:,} of {len(bags):,} patients")
+            if rows:
+                self._finish(rows, draft)
+        if not rows and not failures:
             raise InputError(f"No slide of {self._cohort} has vectors to score. See `slidelake status`.")
         refuse(failures, total=len(failures) + len(rows), what="could not be scored")
         return pa.Table.from_pylist(rows)
+
+    @contextmanager
+    def _draft_folder(self) -> Iterator[Path | None]:
+        """An earlier prediction in `out` stays as it is until this one is whole."""
+        if (out := self._options.out) is None:
+            yield None
+            return
+        drawn = self._slides if self._options.heatmaps else {}
+        require_room(out, {slide: row["patient"] for slide, row in drawn.items()})
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=out) as draft:
+            yield Path(draft)
 
     def _bags(self) -> dict[str, list[Part]]:
         store, name, (studied, patches) = self._store, self._extractor.name, self._model.conditions
@@ -135,7 +150,7 @@ class _Prediction:
             if self._model.was_trained_on(row, found[self._cohort, slide])
         }
 
-    def _patient(self, patient: str, parts: list[Part]) -> Row:
+    def _patient(self, patient: str, parts: list[Part], draft: Path | None) -> Row:
         slides, options = read_slides(self._contents, parts), self._options
         patches = join_slides(slides)
         columns = self._scorer.predict(patches)
@@ -150,20 +165,20 @@ class _Prediction:
             "slides_left_out": self._losses.slides[patient],
             "patches": len(patches.vectors),
         }
-        if options.keep_scores or (options.out and options.heatmaps):
+        if options.keep_scores or (draft and options.heatmaps):
             evidence = self._scorer.explain(patches, columns).split([part.patches for part in parts])
             explained = list(zip(parts, evidence, strict=True))
             if options.keep_scores:
                 self._patch_scores += [self._patch_row(patient, *it) for it in explained]
-            if options.out and options.heatmaps:
-                self._write_page(options.out, row, explained)
+            if draft and options.heatmaps:
+                self._write_page(draft, row, explained)
         return row
 
     def _patch_row(self, patient: str, part: Part, evidence: Evidence) -> Row:
         return {
             "study": self._model.card.study,
             "extractor": self._extractor.name,
-            "time": datetime.datetime.now(datetime.UTC),
+            "time": self._started,  # SQL hides scores from before the study's latest run, which may end meanwhile
             "cohort": part.cohort,
             "patient": patient,
             "slide": part.slide,
@@ -173,25 +188,25 @@ class _Prediction:
             "attention": evidence.attention,
         }
 
-    def _write_page(self, out: Path, row: Row, explained: list[tuple[Part, Evidence]]) -> None:
+    def _write_page(self, draft: Path, row: Row, explained: list[tuple[Part, Evidence]]) -> None:
         from slidelake.reports.patient import PLACE_COLUMNS, ScoredSlide, write_patient  # Matplotlib takes a moment
 
         slides = [
             ScoredSlide(self._slides[part.slide], read_part(self._contents, part, PLACE_COLUMNS), *evidence)
             for part, evidence in explained
         ]
-        patient = row["patient"]
-        folder = out / file_name(f"{patient} " if patient.lower() == SCORES_FILE else patient)
+        folder = draft / patient_folder(row["patient"])
         write_patient(folder, self._model.card, row, headline(self._model, row), slides)
 
-    def _finish(self, rows: list[Row]) -> None:
+    def _finish(self, rows: list[Row], draft: Path | None) -> None:
         if self._patch_scores:
             table = self._store["patch_scores"]
             table.append(table.rows(self._patch_scores))
         scored = f"Scored {counted(len(rows), 'patient')} from {counted(sum(it['slides'] for it in rows), 'slide')}"
-        if out := self._options.out:
-            with replacing(out / SCORES_FILE) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        if (out := self._options.out) and draft:
+            with (draft / SCORES_FILE).open("w", newline="", encoding="utf-8") as file:
                 write_csv(file, list(rows[0]), (list(row.values()) for row in rows))
+            replace_prediction(out, draft)
         log.info("%s%s", scored, f": {out / SCORES_FILE}" if out else ".")
         if seen := [row["patient"] for row in rows if row["trained_on"]]:
             log.warning("The model was trained on %s, so their scores are no test of it.", some(seen))
