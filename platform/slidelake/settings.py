@@ -10,6 +10,8 @@ import yaml
 
 from slidelake.errors import InputError
 
+_NULL = "tag:yaml.org,2002:null"
+
 
 class Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -34,24 +36,48 @@ def _describe(problem: Any) -> str:
     return f"{key}: {message}" if key else message
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):
+    def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
+        start = self.get_mark()
+        try:
+            token = super().scan_flow_scalar(style)
+            token.value.encode()
+        except (ValueError, OverflowError):
+            problem = "a backslash here gives no character. Use single quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=start) from None
+        return token
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
             if str(key.value) in seen:  # PyYAML would silently keep the last
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
+            if key.value == "name" and isinstance(value, yaml.ScalarNode) and value.tag != _NULL:
+                value.tag = self.DEFAULT_SCALAR_TAG  # as it is written: 1.10 is not the study 1.1, nor 010 the study 8
         return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep=True)  # which refuses a value that contains itself
+        except (ValueError, LookupError):  # PyYAML passes on what int() and the like raise
+            problem = f"this is not a valid {node.tag.rpartition(':')[2]}. If it is text, put it in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)  # no setting is a date
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            values = yaml.load(file, _UniqueKeyLoader)
+            values = yaml.load(file, _Loader)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML; correct it: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to hold settings. Check its brackets.") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} holds no settings. Write them as lines of `key: value`.")
     return values

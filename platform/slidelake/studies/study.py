@@ -34,7 +34,7 @@ class Study(Settings):
     grid: dict[str, list[Any]]
     exclude: list[dict[str, Any]] = Field(default_factory=list)
     folds: int = Field(5, ge=0, le=100)
-    split: str | tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+    split: Annotated[str, Field(min_length=1)] | tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     """In place of folds: a column of `patients` that gives the split, or train : validation : test."""
     group_by: str | None = None
     validation_share: float = Field(0.25, ge=0.05, le=0.5)
