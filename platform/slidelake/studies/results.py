@@ -28,11 +28,14 @@ class Finished:
     distributions: list[dict[str, Any]]
 
 
-def store_run(store: Store, study: Study, key: str, snapshot: Snapshot, finished: list[Finished]) -> runs.Run:
+def store_run(
+    store: Store, study: Study, key: str, snapshot: Snapshot, inputs: dict[str, str], finished: list[Finished]
+) -> runs.Run:
     record = {
         "study": study.model_dump(mode="json"),
         "code_version": code_version(),
         "snapshot": snapshot,
+        "inputs": inputs,
         "main_metric": finished[0].arm.population.own.task.main_metric,
         "patients": sorted({patient for it in finished for patient in it.arm.population.everyone}),
         "fits": [fit for it in finished for fits in it.fits.values() for fit in fits.splits],

@@ -10,6 +10,7 @@ from slidelake.console import log
 from slidelake.errors import PartlyFailedError, counted
 from slidelake.extraction.embed import Limits, embed, plan_work
 from slidelake.settings import digest
+from slidelake.sql.freshness import study_inputs
 from slidelake.sql.session import Session
 from slidelake.store import runs
 from slidelake.store.store import Snapshot, Store
@@ -35,7 +36,8 @@ def run_study(
         arms = [assemble_arm(frozen, session, study, it) for it in call_populations(session, study)]
         for arm in arms:
             arm.announce()
-        key, earlier = _run_key(study, arms), runs.read_runs(store, study.name)
+        inputs = study_inputs(session, study.model_dump(mode="json"))
+        key, earlier = _run_key(study, arms, inputs), runs.read_runs(store, study.name)
         if earlier and earlier[-1].key == key:
             log.info("Nothing has changed since this study finished.")
             return earlier[-1]
@@ -51,7 +53,7 @@ def run_study(
             cluster.close()
             finished = [_finish(store, session, study, arm, own) for arm, own in zip(arms, fits, strict=True)]
             store.keep(snapshot)  # again: another run of the same snapshot may have failed, and released it
-            return store_run(store, study, key, snapshot, finished)
+            return store_run(store, study, key, snapshot, inputs, finished)
 
 
 def _embed_missing(
@@ -74,9 +76,11 @@ def _embed_missing(
         log.warning("%s", error)
 
 
-def _run_key(study: Study, arms: list[Arm]) -> str:
+def _run_key(study: Study, arms: list[Arm], inputs: dict[str, str]) -> str:
+    """With `inputs`, so that a study which `status` calls out of date is never found unchanged."""
     patients = [[arm.describe(), arm.notes, sorted(arm.population.own.given_split.items())] for arm in arms]
-    return digest(plan.code_version(), study.model_dump(mode="json"), [arm.data_digests for arm in arms], patients)
+    data = [arm.data_digests for arm in arms]
+    return digest(plan.code_version(), study.model_dump(mode="json"), data, patients, inputs)
 
 
 @contextmanager

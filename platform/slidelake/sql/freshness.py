@@ -1,0 +1,86 @@
+"""Whether a study's results still describe the lake. A run records digests of what it read, which are taken again."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from slidelake.errors import InputError
+from slidelake.settings import digest
+from slidelake.sql.bags import patients_table
+from slidelake.sql.session import Session
+from slidelake.sql.text import quoted
+from slidelake.store.runs import Run, read_runs
+from slidelake.store.store import Store
+
+UP_TO_DATE = "up to date"
+_READS_VECTORS = re.compile(r"\b(embeddings_|means_|nearest\s*\()", re.IGNORECASE)
+
+
+def study_inputs(session: Session, study: Mapping[str, Any]) -> dict[str, str]:
+    """Digests of what a study reads, by what `status` calls each. `study` is as a run's record holds it."""
+    used = {"cohort", "patient", "target", "time", "event", str(study["split"]).lower(), str(study["group_by"]).lower()}
+    labels, patients = [], set()
+    for sql in _queries(study):
+        result = session.sql(sql)
+        columns = sorted(used & {name.lower() for name in result.columns})
+        rows = session.table(result.select(", ".join(f"{quoted(name)}::TEXT AS {quoted(name)}" for name in columns)))
+        labels.append(sorted({digest(row) for row in rows.to_pylist()}))
+        patients.update((row.get("cohort"), row.get("patient")) for row in rows.to_pylist())
+    session.add("studied_patients", patients_table(list(patients)))
+
+    def of_patients(sql: str) -> list[dict[str, Any]]:
+        own = f"FROM ({sql}) SEMI JOIN studied_patients USING (cohort, patient) ORDER BY ALL"
+        return session.table(session.sql(own)).to_pylist()
+
+    groups = []
+    for relation in ("labels", "slides") if study["group_by"] else ():
+        with suppress(InputError):  # it has no such column
+            groups += of_patients(f"SELECT DISTINCT cohort, patient, {quoted(study['group_by'])}::TEXT FROM {relation}")
+    # Where the condition is NULL, an external cohort's slides may still be used.
+    chosen = f"({study['slides']}\n)::BOOLEAN"
+    slides = of_patients(
+        f"SELECT cohort, patient, slide, {chosen} AS chosen FROM slides WHERE excluded IS NULL AND {chosen} IS NOT false"
+    )
+    used_slides, extractors = (
+        {(row["cohort"], row["slide"]) for row in slides},
+        set(map(str, study["grid"]["extractor"])),
+    )
+    vectors = [
+        row
+        for row in of_patients("SELECT cohort, patient, slide, extractor, revision FROM embedded")
+        if row["extractor"] in extractors and (row["cohort"], row["slide"]) in used_slides
+    ]
+    return {"labels": digest(labels, groups), "slides": digest(slides), "vectors": digest(vectors)}
+
+
+def study_states(store: Store) -> dict[str, str]:
+    """For each study, a few words on its latest run."""
+    session, latest = Session(store), {run.study: run for run in read_runs(store)}
+    return {study: _state(store, session, run) for study, run in latest.items()}
+
+
+def _state(store: Store, session: Session, run: Run) -> str:
+    study = run.record["study"]
+    if any(_READS_VECTORS.search(sql) for sql in [*_queries(study), study["slides"]]):  # which may take hours
+        now, then = (_data_versions(snapshot) for snapshot in (store.snapshot(), run.record["snapshot"]))
+        return UP_TO_DATE if now == then else "unknown: its queries read vectors, and the lake has changed"
+    try:
+        inputs = study_inputs(session, study)
+    except InputError:
+        return "out of date: its queries now fail"
+    try:  # runs of format 1 recorded none
+        recorded = run.record.get("inputs") or study_inputs(Session(store.kept(run.record["snapshot"])), study)
+    except InputError:
+        return "unknown: its snapshot can no longer be read"
+    changed = [name for name, value in inputs.items() if value != recorded[name]]
+    return f"out of date: {', '.join(changed)} changed" if changed else UP_TO_DATE
+
+
+def _queries(study: Mapping[str, Any]) -> list[str]:
+    own = [study["patients"]] if isinstance(study["patients"], str) else study["patients"].values()
+    return [*own, *study["external"].values()]
+
+
+def _data_versions(snapshot: Mapping[str, int]) -> dict[str, int]:
+    return {name: version for name, version in snapshot.items() if name.startswith(("slides", "sheets", "embeddings_"))}
