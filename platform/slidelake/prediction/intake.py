@@ -13,13 +13,14 @@ from slidelake.console import log
 from slidelake.errors import InputError, PartlyFailedError, SlideError, some
 from slidelake.extraction.embed import Limits, embed, plan_work
 from slidelake.extraction.request import as_extractor, resolve_exactly
-from slidelake.ingest.catalogue import Naming, SlideRow, from_name
+from slidelake.ingest.catalogue import SlideRow
 from slidelake.ingest.formats import SUFFIXES
 from slidelake.ingest.importing import import_features
 from slidelake.ingest.slides import add_slides
 from slidelake.slides.names import slide_name
 from slidelake.sql.bags import NOT_NORMAL
 from slidelake.sql.session import Session
+from slidelake.store.identity import Naming
 from slidelake.store.store import Store, StoredExtractor, differences
 
 Failures = dict[str, str]
@@ -45,9 +46,10 @@ def enter_files(
     try:
         with _silenced():  # their messages are about a lake that the user never sees
             if trained.imported:
-                import_features(store, cohort, paths, extractor=trained.name, **naming)
+                patch_um = trained.record["method"].get("patch_um")  # for files that do not state it
+                import_features(store, cohort, paths, extractor=trained.name, patch_um=patch_um, **naming)
             else:
-                add_slides(store, cohort, paths, **naming)
+                add_slides(store, cohort, paths, read_whole=False, **naming)
     except PartlyFailedError as error:
         if isinstance(error, InputError):  # every one of them
             raise
@@ -59,7 +61,7 @@ def patients_of(files: Failures, patient_regex: str | None) -> Iterator[str]:
     """Whose slides these would have been, where their names tell."""
     for name in (slide_name(Path(file)) for file in files):
         with suppress(SlideError):
-            yield (from_name(name) | Naming(patient_regex).stated(name))["patient"]
+            yield Naming(patient_regex).of_new(name)
 
 
 def _holds(path: Path, suffixes: Sequence[str]) -> bool:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import torch
 
 from slidelake.bags.bag import join_slides
 from slidelake.cluster.session import Resources
 from slidelake.console import log, progress
+from slidelake.devices import CPU, choose_device
 from slidelake.errors import InputError, SlideError, counted, refuse, some
 from slidelake.outputs import write_csv
 from slidelake.prediction.folder import SCORES_FILE, patient_folder, replace_prediction, require_room
@@ -26,6 +26,7 @@ from slidelake.prediction.scorer import Evidence, Scorer
 from slidelake.sql.bags import Part, assemble_bags, read_part, read_slides
 from slidelake.sql.session import Session
 from slidelake.store.fingerprints import fingerprints
+from slidelake.store.leases import lease
 from slidelake.store.store import Store
 
 _NEW = "new"
@@ -85,8 +86,7 @@ class _Prediction:
         self._options, self._resources, self._losses = options, resources, losses
         self._extractor = replace(model.card.extractor, name=options.extractor or model.card.extractor.name)
         self._slides = {row["slide"]: row for row in store.slides(cohort)}
-        use_gpu = torch.cuda.is_available() and resources.gpus != 0
-        self._scorer = Scorer(model, torch.device("cuda" if use_gpu else "cpu"))
+        self._scorer = Scorer(model, CPU if resources.gpus == 0 else choose_device())
         self._patch_scores: list[Row] = []
         self._started = datetime.datetime.now(datetime.UTC)
 
@@ -131,6 +131,7 @@ class _Prediction:
         if name not in store.extractors():  # every slide failed
             return {}
         self._contents = store.contents(store.extractor(name))
+        lease(self, [self._contents.table])
         patients = sorted({(self._cohort, row["patient"]) for row in chosen})
         bags = assemble_bags(Session(store), name, patients, slides=condition, patches=patches)
         unused = self._slides.keys() - {part.slide for parts in bags.values() for part in parts}
