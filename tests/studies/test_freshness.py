@@ -46,9 +46,8 @@ def relabel(lake, folder):
 
 
 def new_vectors(lake, folder):
-    lake.remove("home", patients=["home-05"], extractor="a")
     write_vectors(folder / "new" / "home-05.parquet", np.ones((3, 8), np.float16))
-    lake.import_features("home", folder / "new", extractor="a")
+    lake.import_features("home", folder / "new", extractor="a", replace=True)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +73,22 @@ def test_other_changes_leave_it_up_to_date(lake, tmp_path):
     lake.remove("away", patients=["away-01"], purge=True)
     lake.compact(now=True)
     assert state(lake) == "up to date"
+
+
+def test_patch_scores_end_with_the_model_that_gave_them(lake, caplog):
+    def scored():
+        return lake.sql("SELECT count(DISTINCT slide) FROM patch_scores").fetchall()[0][0]
+
+    lake.predict("s", cohort="home", keep_scores=True)
+    train(lake, STUDY)
+    assert scored() == 12
+    train(lake, STUDY | {"seeds": [1]})
+    assert scored() == 0
+    assert "--keep-scores" in caplog.text
+    lake.predict("s", cohort="home", keep_scores=True)
+    assert scored() == 12
+    lake.remove(study="s")
+    assert scored() == 0
 
 
 def test_a_query_that_no_longer_runs_does_not_stop_status(lake):

@@ -73,6 +73,20 @@ def test_patients_with_the_same_content_share_a_fold(lake, folder, caplog):
     assert "home-00 = home-08" in caplog.text
 
 
+def test_a_group_cannot_be_in_both_training_and_an_external_set(lake):
+    def study(hospital):
+        external = AWAY.replace("HRD AS target", f"HRD AS target, {hospital} AS hospital")
+        return STUDY | {"external": {"away": external}, "group_by": "hospital"}
+
+    with pytest.raises(InputError, match=r"each hospital on one side, but s shares h0, h1.* with 6 patients of"):
+        lake.dry_run(EXTERNAL | {"group_by": "hospital"})
+    with pytest.raises(InputError, match="shares H2  with 1 patient of the external set away"):
+        lake.dry_run(study("CASE WHEN patient = 'away-00' THEN 'H2 ' ELSE 'elsewhere' END"))
+    described = train(lake, study("CASE WHEN patient > 'away-01' THEN 'elsewhere' END")).record["populations"]["s"]
+    assert described["rolls"]["away"]["patients"] == 6
+    assert described["notes"] == ["Patients of away who have no hospital to compare with the training patients': 2"]
+
+
 def test_copies_of_slide_files_are_refused_before_they_are_embedded(lake, tmp_path):
     for cohort in ("first", "second"):
         for number in range(2):

@@ -110,7 +110,7 @@ def test_changed_data_or_settings_never_reuse_a_fit(lake, tmp_path):
     assert new_fits(patients=HOME.replace("HRD", "HRD + (patient = 'home-03')::INT")) == 2
     assert new_fits(patches="x > 0") == 2
     write_vectors(tmp_path / "new" / "home-05.parquet", np.ones((3, 8), np.float16))
-    lake.import_features("home", tmp_path / "new", extractor="a")
+    lake.import_features("home", tmp_path / "new", extractor="a", replace=True)
     assert new_fits() == 2
     assert lake.sql("SELECT count(*) FROM predictions WHERE study = 's' AND model = 'linear'").fetchall()[0] == (40,)
 

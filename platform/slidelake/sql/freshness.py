@@ -8,8 +8,9 @@ from typing import Any
 from slidelake.errors import InputError
 from slidelake.settings import digest
 from slidelake.sql.bags import patients_table
+from slidelake.sql.failure import sql_errors
 from slidelake.sql.session import Session
-from slidelake.sql.text import quoted
+from slidelake.sql.text import literal, quoted
 from slidelake.store.runs import Run, read_runs
 from slidelake.store.store import Store
 
@@ -19,39 +20,41 @@ _READS_VECTORS = re.compile(r"\b(embeddings_|means_|nearest\s*\()", re.IGNORECAS
 
 def study_inputs(session: Session, study: Mapping[str, Any]) -> dict[str, str]:
     """Digests of what a study reads, by what `status` calls each. `study` is as a run's record holds it."""
-    used = {"cohort", "patient", "target", "time", "event", str(study["split"]).lower(), str(study["group_by"]).lower()}
-    labels, patients = [], set()
-    for sql in _queries(study):
-        result = session.sql(sql)
-        columns = sorted(used & {name.lower() for name in result.columns})
-        rows = session.table(result.select(", ".join(f"{quoted(name)}::TEXT AS {quoted(name)}" for name in columns)))
-        labels.append(sorted({digest(row) for row in rows.to_pylist()}))
-        patients.update((row.get("cohort"), row.get("patient")) for row in rows.to_pylist())
+    results = [_used_values(session, sql, study) for sql in _queries(study)]
+    patients = {(row["cohort"], row["patient"]) for rows in results for row in rows}
     session.add("studied_patients", patients_table(list(patients)))
-
-    def of_patients(sql: str) -> list[dict[str, Any]]:
-        own = f"FROM ({sql}) SEMI JOIN studied_patients USING (cohort, patient) ORDER BY ALL"
-        return session.table(session.sql(own)).to_pylist()
-
     groups = []
     for relation in ("labels", "slides") if study["group_by"] else ():
         with suppress(InputError):  # it has no such column
-            groups += of_patients(f"SELECT DISTINCT cohort, patient, {quoted(study['group_by'])}::TEXT FROM {relation}")
-    # Where the condition is NULL, an external cohort's slides may still be used.
-    chosen = f"({study['slides']}\n)::BOOLEAN"
-    slides = of_patients(
-        f"SELECT cohort, patient, slide, {chosen} AS chosen FROM slides WHERE excluded IS NULL AND {chosen} IS NOT false"
+            groups += _of_patients(
+                session, f"SELECT cohort, patient, {quoted(study['group_by'])}::TEXT FROM {relation}"
+            )
+
+    chosen = f"({study['slides']}\n)::BOOLEAN"  # where it is NULL, an external cohort's slides may still be used
+    usable = f"FROM slides WHERE excluded IS NULL AND {chosen} IS NOT false"
+    slides = _of_patients(session, f"SELECT cohort, patient, slide, {chosen} AS chosen {usable}")
+    extractors = ", ".join(literal(str(name)) for name in study["grid"]["extractor"])
+    vectors = _of_patients(
+        session,
+        f"""SELECT cohort, patient, slide, extractor, revision
+        FROM embedded SEMI JOIN ({usable}) USING (cohort, slide) WHERE extractor IN ({extractors})""",
     )
-    used_slides, extractors = (
-        {(row["cohort"], row["slide"]) for row in slides},
-        set(map(str, study["grid"]["extractor"])),
-    )
-    vectors = [
-        row
-        for row in of_patients("SELECT cohort, patient, slide, extractor, revision FROM embedded")
-        if row["extractor"] in extractors and (row["cohort"], row["slide"]) in used_slides
-    ]
-    return {"labels": digest(labels, groups), "slides": digest(slides), "vectors": digest(vectors)}
+    return {"labels": digest(results, groups), "slides": digest(slides), "vectors": digest(vectors)}
+
+
+def _used_values(session: Session, sql: str, study: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A query may give other columns too, which have no effect."""
+    result = session.sql(sql)
+    optional = {"target", "time", "event", str(study["split"]).lower(), str(study["group_by"]).lower()}
+    names = sorted({"cohort", "patient"} | (optional & {name.lower() for name in result.columns}))
+    with sql_errors():
+        used = result.select(", ".join(f"{quoted(name)}::TEXT AS {quoted(name)}" for name in names))
+    return session.table(used.distinct().order(", ".join(map(quoted, names)))).to_pylist()
+
+
+def _of_patients(session: Session, sql: str) -> list[dict[str, Any]]:
+    own = f"SELECT DISTINCT * FROM ({sql}) SEMI JOIN studied_patients USING (cohort, patient) ORDER BY ALL"
+    return session.table(session.sql(own)).to_pylist()
 
 
 def study_states(store: Store) -> dict[str, str]:

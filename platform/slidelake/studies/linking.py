@@ -28,10 +28,10 @@ def link_patients(study: Study, population: Population, fingerprints: Fingerprin
     _require_other_names(study, population)
     _require_other_slides(population, fingerprints)
     _require_other_groups(study, population)
-    training = list(enumerate(population.own.targets))
+    training, groups = list(enumerate(population.own.targets)), population.own.groups
     names = [(number, _person(study, patient)) for number, patient in training]
     slides = [(number, fingerprint) for number, patient in training for fingerprint in fingerprints[patient]]
-    grouped = [(number, value) for number, patient in training for value in population.own.groups.get(patient, ())]
+    grouped = [(number, _spelling(value)) for number, patient in training for value in groups.get(patient, ())]
     copies = _copies(fingerprints)
     notes = [*_copy_notes(population, copies), *_group_notes(study, population)]
     return Links(link(names, slides, grouped, count=len(training)), copies, notes)
@@ -39,6 +39,11 @@ def link_patients(study: Study, population: Population, fingerprints: Fingerprin
 
 def _person(study: Study, patient: PatientKey) -> PatientKey | str:
     return patient if study.ids_are_local else patient[1].casefold()
+
+
+def _spelling(group: str) -> str:
+    """Two tables may write one site in another case, or with other spacing."""
+    return " ".join(group.casefold().split())
 
 
 def _require_other_names(study: Study, population: Population) -> None:
@@ -71,9 +76,13 @@ def _require_other_slides(population: Population, fingerprints: Fingerprints) ->
 
 
 def _require_other_groups(study: Study, population: Population) -> None:
-    training = {value for patient in population.own.targets for value in population.own.groups.get(patient, ())}
+    own = population.own
+    training = {_spelling(value) for patient in own.targets for value in own.groups.get(patient, ())}
     for split, roll in population.external.items():
-        shared = [training.intersection(roll.groups.get(patient, ())) for patient in roll.targets]
+        shared = [
+            {value for value in roll.groups.get(patient, ()) if _spelling(value) in training}
+            for patient in roll.targets
+        ]
         if values := sorted(set().union(*shared)):
             raise InputError(
                 f"group_by keeps each {study.group_by} on one side, but {population.name} shares {some(values)} with "

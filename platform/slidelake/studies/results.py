@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from slidelake.cluster.trainer import Fits
+from slidelake.console import log
 from slidelake.store import runs, schemas
 from slidelake.store.store import Snapshot, Store
 from slidelake.studies import scoring
@@ -54,6 +55,11 @@ def store_run(
             }
             metrics.append(_names(run, it.arm, scored) | defined)
     runs.commit_run(store, run, pa.concat_tables(predictions), store["metrics"].rows(metrics))
+    if study.name in runs.scored_studies(store):
+        log.warning(
+            "The patch scores of %s were an earlier model's. Make them anew: predict --keep-scores.", study.name
+        )
+        runs.delete_patch_scores(store, study.name, before=run.time)
     return replace(run, record=json.loads(json.dumps(record)))  # as it will be read
 
 
