@@ -1,6 +1,5 @@
 """A run in MLflow: an experiment per study, a parent run per configuration, and a child run per fit."""
 
-import itertools
 import json
 import logging
 import re
@@ -144,9 +143,18 @@ class _Logbook:
 
     def log_configurations(self) -> dict[tuple[str, str], str]:
         """Returns the parent run of each population and configuration."""
-        keys = {place: self._key(*place) for place in itertools.product(self._results.populations, self._results.names)}
+        results = self._results
+        keys = {
+            (population, name): self._key(population, name)
+            for population in results.populations
+            for name in results.names
+        }
         earlier = self._finished_parents()
-        own = {self._log_configuration(*place, key) for place, key in keys.items() if key not in earlier}
+        own = {
+            self._log_configuration(population, name, key)
+            for (population, name), key in keys.items()
+            if key not in earlier
+        }
         # Another process may have logged the same meanwhile. The first to finish counts, and each deletes only its own.
         parents = self._finished_parents()
         _delete_with_children(self._client, self._experiment, own - set(parents.values()))
