@@ -89,7 +89,7 @@ class _Pool:
                 self._answer(worker)
             elif self._hangs(worker) and not ray.wait([ready], timeout=0)[0]:
                 ray.kill(self.listening.pop(ready).actor)
-                cause = f"reading it stood still for {self._timeout_s:g} s. Copy it again, or raise --timeout"
+                cause = f"reading it stood still for {self._timeout_s:g} s. Copy it again, or raise `embed --timeout`"
                 yield from (Done(number, cause) for number in self.queue.lose(worker, blame=2))
 
     def _hangs(self, worker: _Worker) -> bool:

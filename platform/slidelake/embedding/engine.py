@@ -122,7 +122,8 @@ def _count(reading: Reading, chunk: Chunk) -> None:
     outcome.background += chunk.background
     if outcome.unreadable > outcome.job.max_unreadable * reading.planned:
         share = f"{outcome.job.max_unreadable:.0%} of its {reading.planned:,} patches"
-        reading.fail(SlideError(f"damaged tiles cost over {share}. Copy it again, or raise --max-unreadable"))
+        remedy = "Copy it again, or allow more with `embed --max-unreadable`"
+        reading.fail(SlideError(f"damaged tiles cost over {share}. {remedy}"))
 
 
 def _finish(reading: Reading) -> Outcome:

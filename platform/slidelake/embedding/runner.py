@@ -38,7 +38,7 @@ class Tuning:
 def tune(extractor: Extractor, device: torch.device) -> Tuning:
     fp8 = extractor.precision == "fp8"
     if fp8 and not supports_fp8(device):
-        raise InputError("fp8 needs a GPU of compute capability 8.9 or higher. Leave --precision out.")
+        raise InputError("fp8 needs a GPU of compute capability 8.9 or higher. Use the default precision.")
     resnet = is_model_in_modules(extractor.encoder.architecture, ["resnet"])
     if device.type != "cuda":
         # bfloat16 doubles a ResNet's speed. A transformer gains less, and would spend most of its fidelity margin.

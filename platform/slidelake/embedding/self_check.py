@@ -36,6 +36,6 @@ def check_fp8(
         raise SlidelakeError(
             f"In fp8, {extractor.encoder.name} strays from 16-bit on your patches: mean cosine {mean:.4f} and "
             f"least {least:.4f}, where {MEAN_COSINE} and {LEAST_COSINE} are needed. Nothing was stored. "
-            "Leave --precision out."
+            "Use the default precision."
         )
     return mean, least

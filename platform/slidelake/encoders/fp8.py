@@ -35,7 +35,7 @@ def convert_to_fp8(network: Any) -> None:
     }
     linears = {path: layer for path, layer in blocks.named_modules() if type(layer) is nn.Linear}
     if not linears:
-        raise InputError("fp8 is for vision transformers, and this encoder is none. Leave --precision out.")
+        raise InputError("fp8 is for vision transformers, and this encoder is none. Use the default precision.")
     for path, linear in linears.items():
         norm = norms.get(linear)
         blocks.set_submodule(path, AfterNorm(linear, norm) if isinstance(norm, nn.LayerNorm) else PerToken(linear))

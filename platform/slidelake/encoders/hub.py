@@ -9,15 +9,17 @@ from slidelake.console import log
 from slidelake.encoders.record import Encoder
 from slidelake.errors import InputError, SlidelakeError
 
+WHERE_TO_GIVE = "with --weights of embed or predict, or as `weights` in a study or an encoder's YAML record"
+
 
 def checkpoint_path(encoder: Encoder) -> Path:
     if encoder.weights:
         if not encoder.weights.is_file():
-            raise InputError(f"The weights file {encoder.weights} is not there. Give its place with --weights.")
+            raise InputError(f"The weights file {encoder.weights} is not there. Give its place {WHERE_TO_GIVE}.")
         return encoder.weights
     if not encoder.hub:
         source = encoder.download or "its checkpoint"
-        raise InputError(f"{encoder.name} is not on the hub. Download {source} and give it with --weights.")
+        raise InputError(f"{encoder.name} is not on the hub. Download {source} and give it {WHERE_TO_GIVE}.")
     # Asking the hub each time would stall an offline node, and could swap the weights under a cohort.
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(encoder.hub, encoder.file), str):
         return Path(cached)
@@ -32,5 +34,6 @@ def checkpoint_path(encoder: Encoder) -> Path:
         raise SlidelakeError(
             f"{encoder.file} could not be fetched from {page} ({type(error).__name__}). "
             + (f"{access} " if encoder.gated else "")
-            + "Offline, run `slidelake fetch` on a machine that shares this one's model cache, or give --weights."
+            + "Offline, run `slidelake fetch` on a machine that shares this one's model cache, "
+            + f"or give the file {WHERE_TO_GIVE}."
         ) from None

@@ -13,7 +13,7 @@ import timm
 import torch
 
 from slidelake.encoders.catalogue import ENCODERS, TIMM_PREFIX
-from slidelake.encoders.hub import checkpoint_path
+from slidelake.encoders.hub import WHERE_TO_GIVE, checkpoint_path
 from slidelake.encoders.layouts import State, translate
 from slidelake.encoders.networks import empty_network
 from slidelake.encoders.record import Encoder
@@ -46,7 +46,7 @@ def load_weights(encoder: Encoder) -> Weights:
     except (RuntimeError, LookupError) as error:
         problem = some(str(error).split("\n\t")[1:] or [error], 1)
     if problem:
-        raise InputError(f"{source} does not hold weights for {encoder.name}: {problem}. Check --weights.")
+        raise InputError(f"{source} does not hold weights for {encoder.name}: {problem}. Give its own checkpoint.")
     arrays = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
     if spoilt := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise InputError(f"{source} holds values that are not finite, in {some(spoilt, 3)}. Use another checkpoint.")
@@ -121,7 +121,8 @@ def _from_timm(encoder: Encoder) -> State:
         return timm.create_model(encoder.architecture, pretrained=True, num_classes=0).state_dict()
     except (OSError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
-        raise SlidelakeError(f"timm could not fetch {encoder.architecture}: {cause} Give --weights.") from None
+        remedy = f"Give its checkpoint {WHERE_TO_GIVE}."
+        raise SlidelakeError(f"timm could not fetch {encoder.architecture}: {cause} {remedy}") from None
 
 
 def _digest(state: State) -> str:
