@@ -25,7 +25,7 @@ def take_shortcuts(network: Any) -> None:
             trunk.blocks[-1] = ClassTokenBlock(last)
 
 
-def align_widths(network: nn.Module) -> None:
+def align_widths(network: Any) -> None:
     """Widen gated layers with units that stay at zero: a GPU multiplies odd widths, such as Virchow2's, slowly."""
     for layer in network.modules():
         if type(layer) is GluMlp and type(layer.fc1) is nn.Linear and type(layer.norm) is nn.Identity:
