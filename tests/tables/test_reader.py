@@ -84,9 +84,100 @@ def test_what_is_ambiguous_stays_text_and_says_why(tmp_path, cells, doubt):
     assert doubt in table.doubts["v"]
 
 
-def test_an_older_encoding_is_read_and_said_to_be_a_guess(tmp_path, caplog):
-    assert columns(read(tmp_path, PLAIN.encode("cp1252")))["site"][:2] == ["Köln", "Besançon"]
-    assert "is not UTF-8" in caplog.text
+def tabbed(folder, **given):
+    lines = [given, *zip(*given.values(), strict=True)]
+    return read(folder, "".join(f"p{at}\t" + "\t".join(line) + "\n" for at, line in enumerate(lines)))
+
+
+@pytest.mark.parametrize(
+    ("cells", "others", "values"),
+    [
+        (["2.001", "3.500"], ["1,4", "2"], [2.001, 3.5]),
+        (["2.001", "3.5"], ["1,4", "2,5"], [2.001, 3.5]),
+        (["2,001", "3,500"], ["1,4", "2,5"], [2.001, 3.5]),
+        (["2,001", "3,500"], ["1.4", "2.5"], [2001, 3500]),
+        (["2.001", "1.234,5"], ["1.4", "2.5"], [2001, 1234.5]),
+        (["2.001", "3.500"], ["1,4", "2,5"], None),
+        (["2,001", "3,500"], ["1.4", "2"], None),
+        (["2,001", "3,500"], ["1,4", "2"], None),
+        (["2.001", "1,4"], ["x", "y"], None),
+        (["2,001", "1.4"], ["x", "y"], None),
+        (["2,001", "2.001"], ["1.4", "2.5"], None),
+    ],
+)
+def test_no_stray_cell_multiplies_a_column_by_a_thousand(tmp_path, cells, others, values):
+    table = tabbed(tmp_path, ploidy=cells, other=others)
+    assert columns(table)["ploidy"] == (values or cells)
+    assert ("could be 2.001 or 2001" in table.doubts.get("ploidy", "")) == (values is None)
+
+
+@given(st.lists(st.floats(-1e12, 1e12).map(repr) | st.sampled_from(["+1", "1.", "-.5", "1E+3", "0"]), min_size=1))
+def test_numbers_are_read_as_python_reads_them(tmp_path_factory, cells):
+    assert columns(tabbed(tmp_path_factory.getbasetemp(), v=cells))["v"] == list(map(float, cells))
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["-", "+", "++", "NA", "--"], ["-", "+", "++", None, None]),
+        (["-", "1+", "3+"], ["-", "1+", "3+"]),
+        (["'-", "'+", "'+/-"], ["-", "+", "+/-"]),
+        (["-", "50", "–"], [None, 50, None]),
+        (["-", "II", "90+"], [None, "II", "90+"]),
+    ],
+)
+def test_a_dash_is_a_negative_result_only_among_positive_ones(tmp_path, cells, values):
+    assert columns(tabbed(tmp_path, v=cells))["v"] == values
+
+
+def test_what_was_read_as_missing_is_reported(tmp_path, caplog):
+    caplog.set_level("INFO")
+    table = tabbed(tmp_path, er=["-", "+", "NA"], age=["-", "-", "50"], region=["NA", "EU", ""])
+    table.others((), ())
+    assert caplog.messages[0].splitlines()[1:] == ["  'NA': 2 cells, in er, region", "  '-': 2 cells, in age"]
+
+
+def workbook(path, rows, formats=(), corner=(1, 1)):
+    book = openpyxl.Workbook()
+    for down, row in enumerate(rows):
+        for across, value in enumerate(row):
+            cell = book.active.cell(corner[0] + down, corner[1] + across, value)
+            cell.number_format = dict(formats).get(across, cell.number_format)
+    book.save(path)
+    return read_table(path)
+
+
+def test_a_workbooks_numbers_keep_every_digit(tmp_path):
+    values = [1.3e-11, 0.1234567890123, -2.5e-300, 2.001, 3]
+    rows = [["id", "p", "note"], *([f"{at:03}", value, "1,4"] for at, value in enumerate(values))]
+    read_back = columns(workbook(tmp_path / "t.xlsx", rows))
+    assert (read_back["p"], read_back["id"][:2]) == (values, ["000", "001"])
+
+
+@pytest.mark.parametrize("corner", [(1, 1), (4, 3)])
+@pytest.mark.parametrize(
+    ("format", "shown", "values"),
+    [
+        ("000", ["001", "1234"], [1, 1234]),
+        ('"P"00\\-0', ["P00-1", "P123-4"], ["P00-1", "P123-4"]),
+        ("0.00", ["1", "1234"], [1, 1234]),
+    ],
+)
+def test_an_identifier_is_what_its_cell_shows(tmp_path, corner, format, shown, values):
+    table = workbook(tmp_path / "t.xlsx", [["age", "id"], [50, 1], [60, 1234]], {1: format}, corner)
+    assert (table.texts["id"], columns(table)) == (shown, {"age": [50, 60], "id": values})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("word", ["São Paulo", "µm", "é", "é" * 150, "±§°", "“5 €” – Šárka"])
+def test_the_usual_encodings_are_read_rightly(tmp_path, caplog, encoding, word):
+    assert columns(read(tmp_path, f"id,v\na,{word}\n".encode(encoding)))["v"] == [word]
+    assert ("is not UTF-8" in caplog.text) == (encoding == "cp1252")
+
+
+def test_the_encoding_is_that_of_the_whole_file(tmp_path):
+    text = "id,v\n" + f"a,{'x' * 1000}\n" * 300 + "b,Müller\n"
+    assert [columns(read(tmp_path, text.encode(name)))["v"][-1] for name in ("utf-8", "cp1252")] == ["Müller"] * 2
 
 
 def test_any_other_encoding_can_be_named(tmp_path):
@@ -97,8 +188,15 @@ def test_any_other_encoding_can_be_named(tmp_path):
             read_table(path, encoding=wrong)
 
 
-def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path):
-    assert columns(read(tmp_path, f"id,v\na,{'é' * 150}\n"))["v"] == ["é" * 150]
+@pytest.mark.parametrize("name", ["t.csv", pytest.param("t.parquet", marks=pytest.mark.long)])
+def test_too_many_columns_are_refused(tmp_path, name):
+    names = [f"g{number}" for number in range(25_001)]
+    if name.endswith("parquet"):
+        pq.write_table(pa.table(dict.fromkeys(names, pa.array([1]))), tmp_path / name)
+    else:
+        (tmp_path / name).write_text(",".join(names))
+    with pytest.raises(InputError, match="has 25,001 columns, and a table may have 25,000"):
+        read_table(tmp_path / name)
 
 
 def test_every_column_gets_a_name_of_its_own(tmp_path):

@@ -2,19 +2,27 @@
 
 import datetime
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-MISSING = {"", "-", "--", "'--", ".", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", "#na", "#value!", "#div/0!"}
-MISSING |= {f"[{why}]" for why in ("not available", "not applicable", "not evaluated", "unknown", "discrepancy")}
+Mark = Literal[".", ","]
+"""What a number's decimals follow."""
 
-_WHOLE = r"[-+]?(0|[1-9]\d*)"
-_GROUPS = r"[-+]?[1-9]\d{{0,2}}([{0}]\d{{3}})+"
-_SPACES = " \u202f'’"
+_OTHER: dict[Mark, Mark] = {".": ",", ",": "."}
+_GROUPING = {mark: f"[{other} \u202f'’]" for mark, other in _OTHER.items()}
+_WHOLE = r"0|[1-9]\d{0,14}"  # leading zeros and more digits are those of identifiers, which arithmetic would change
+_GROUPED = {mark: rf"[1-9]\d{{0,2}}({grouping}\d{{3}})+" for mark, grouping in _GROUPING.items()}
+_NUMBER = {
+    mark: rf"^[-+]?(({_WHOLE}|{grouped})([{mark}]\d*)?|([1-9]\d*)?[{mark}]\d+)([eE][-+]?\d+)?$"
+    for mark, grouped in _GROUPED.items()
+}
 _TO_ASCII = str.maketrans("−－０１２３４５６７８９．", "--0123456789.")
+_DATE = re.compile(r"\w+[-/. ]+\w+[-/., ]+\d\d.*")
 _DAY_FIRST = [f"%d{mark}%m{mark}{year}" for mark in "/.-" for year in ("%Y", "%y")]
 _MONTH_FIRST = [f"%m{mark}%d{mark}{year}" for mark in "/-" for year in ("%Y", "%y")]
 _DATE_FORMATS = ["%Y-%m-%d", "%Y/%m/%d", "%Y-%m-%d 00:00:00", "%Y-%m-%dT00:00:00", *_DAY_FIRST, *_MONTH_FIRST]
@@ -25,66 +33,94 @@ class AmbiguousError(ValueError):
     """The column could be read in two ways, or only in part."""
 
 
-def present(cells: Sequence[str]) -> list[str | None]:
-    return [None if cell.casefold() in MISSING else cell for cell in cells]
+def usual_mark(columns: Sequence[pa.Array]) -> Mark | None:
+    """The decimal mark of a file's numbers, if they have only one. A single value, which may be a slip, shows none."""
+    if not any(_contains(column, ",").true_count for column in columns):
+        return None  # it could decide nothing
+    shown = Counter[Mark]()
+    for column in map(_in_ascii, columns):
+        fits = {mark: _written_with(column, mark) for mark in _OTHER}
+        shown.update({mark: fits[other].false_count for mark, other in _OTHER.items() if not fits[mark].false_count})
+    marks = [mark for mark, count in shown.items() if count > 1]
+    return marks[0] if len(marks) == 1 else None
 
 
-def decimal_marks(values: Sequence[str | None]) -> set[str]:
-    """The decimal mark that a column proves its file to use, if any."""
-    distinct = {value for value in values if value is not None}
-    readable = {mark for mark in ".," if _as_numbers(distinct, mark) is not None}
-    return readable if len(readable) == 1 else set()
+def parse(column: pa.Array, usual: Mark | None) -> pa.Array:
+    """`usual` is the file's decimal mark. It counts only where the column's own values leave that open."""
+    present = len(column) - column.null_count
+    if not present:
+        return pa.nulls(len(column))
+    digits = _in_ascii(column)
+    if mark := _decimal_mark(digits, usual):
+        return _whole_if_possible(_as_numbers(digits, mark))
+    distinct = set(column.unique().drop_null().to_pylist())
+    if meaning := _booleans(distinct) or _dates(distinct):
+        return pa.array([None if text is None else meaning[text] for text in column.to_pylist()])
+    words = column.filter(pc.invert(_written_with(digits, usual or ".")))
+    if len(words) < 0.2 * present:
+        raise AmbiguousError(f"{words[0].as_py()!r} is not a number, as most of its values are")
+    return column
 
 
-def parse(values: Sequence[str | None], marks: set[str]) -> pa.Array:
-    """`marks` are the decimal marks that the file's other columns prove."""
-    distinct = {value for value in values if value is not None}
-    if not distinct:
-        return pa.nulls(len(values))
-    meaning = _booleans(distinct) or _numbers(distinct, marks) or _dates(distinct)
-    if meaning is None:
-        words = [value for value in values if value is not None and _as_numbers({value}, ".") is None]
-        if 0 < len(words) < 0.2 * (len(values) - values.count(None)):
-            raise AmbiguousError(f"{words[0]!r} is not a number, as most of its values are")
-        return pa.array(values, pa.string())
-    return pa.array([None if value is None else meaning[value] for value in values])
+def _decimal_mark(column: pa.Array, usual: Mark | None) -> Mark | None:
+    """None if these are not all numbers. A wrong choice would be wrong a thousandfold, so it takes evidence."""
+    if usual != "," and not _contains(column, ",").true_count:
+        return None if _written_with(column, ".").false_count else "."
+    fits = {mark: _written_with(column, mark) for mark in _OTHER}
+    if not (possible := [mark for mark in fits if not fits[mark].false_count]):
+        return None
+    open_values = column.filter(pc.and_(*fits.values()))
+    if not (doubtful := [mark for mark in fits if _contains(open_values, mark).true_count]):
+        return possible[0]
+
+    mark, other = doubtful[0], _OTHER[doubtful[0]]  # the mark of a value such as 2.001 or 1,234
+    if doubtful == possible == [mark]:
+        return mark
+    if doubtful == [mark] and pc.and_not(_contains(column, mark), fits[mark]).true_count:  # as in 1.234,5
+        return other
+    # Programs write points in any country, so other columns never turn 2.001 into 2001.
+    if doubtful == [","] and usual in possible:
+        return usual
+    value = open_values.filter(_contains(open_values, mark))[:1]
+    readings = sorted(_as_numbers(value, mark)[0].as_py() for mark in fits)
+    raise AmbiguousError(f"{value[0].as_py()!r} could be {readings[0]:.15g} or {readings[1]:.15g}")
+
+
+def _contains(column: pa.Array, text: str) -> pa.Array:
+    return pc.match_substring(column, text)
+
+
+def _in_ascii(column: pa.Array) -> pa.Array:
+    if not pc.string_is_ascii(column).false_count:
+        return column
+    return pa.array([text and text.translate(_TO_ASCII) for text in column.to_pylist()], pa.string())
+
+
+def _written_with(column: pa.Array, mark: Mark) -> pa.Array:
+    """Whether each value is a number with this decimal mark."""
+    return pc.match_substring_regex(column, _NUMBER[mark])
+
+
+def _as_numbers(column: pa.Array, mark: Mark) -> pa.Array:
+    if mark == ".":
+        with suppress(pa.ArrowInvalid):  # most columns have no grouped thousands
+            return column.cast(pa.float64())
+    plain = pc.replace_substring_regex(column, _GROUPING[mark], "")
+    return pc.replace_substring(plain, mark, ".").cast(pa.float64())
+
+
+def _whole_if_possible(numbers: pa.Array) -> pa.Array:
+    values = numbers.drop_null().to_numpy()
+    return numbers.cast(pa.int64()) if (abs(values) < 2**53).all() and (values % 1 == 0).all() else numbers
 
 
 def _booleans(values: set[str]) -> dict[str, Any] | None:
     return _convert(values, lambda value: {"true": True, "false": False}[value.casefold()])
 
 
-def _numbers(values: set[str], marks: set[str]) -> dict[str, Any] | None:
-    point, comma = _as_numbers(values, "."), _as_numbers(values, ",")
-    if point is None or comma is None or point == comma:
-        return point or comma
-    doubtful = min(value for value in values if point[value] != comma[value])
-    if marks == {","}:
-        return comma
-    if marks == {"."} or (not marks and "." in doubtful):
-        return point
-    raise AmbiguousError(f"{doubtful!r} could be {point[doubtful]} or {comma[doubtful]}")
-
-
-def _as_numbers(values: set[str], mark: str) -> dict[str, Any] | None:
-    grouping = _SPACES + ("," if mark == "." else ".")
-    whole = f"({_WHOLE}|{_GROUPS.format(grouping)})"
-    pattern = re.compile(rf"({whole}([{mark}]\d*)?|[-+]?[{mark}]\d+)([eE][-+]?\d+)?", re.ASCII)
-    plain = str.maketrans(mark, ".", grouping)
-
-    def convert(value: str) -> float:
-        # Leading zeros and very long numbers are identifiers, which arithmetic would change.
-        if not pattern.fullmatch(value := value.translate(_TO_ASCII)) or (value.isdigit() and len(value) > 15):
-            raise ValueError
-        return float(value.translate(plain))
-
-    numbers = _convert(values, convert)
-    if numbers and all(number.is_integer() and abs(number) < 2**53 for number in numbers.values()):
-        return {text: int(number) for text, number in numbers.items()}
-    return numbers
-
-
 def _dates(values: set[str]) -> dict[str, Any] | None:
+    if not all(map(_DATE.fullmatch, values)):  # strptime takes far longer to say so
+        return None
     readings = [
         reading
         for form in _DATE_FORMATS
