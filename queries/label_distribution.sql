@@ -1,10 +1,11 @@
 -- A target in bins of equal width, before and after upsampling. Training runs this file on each training fold.
--- $patients: SQL that gives patient and a numeric target.
+-- $patients: SQL that gives cohort, patient and a numeric target. Those whom a study would train on are counted.
+-- $slides = sample_type IS DISTINCT FROM 'normal': a condition on the slides relation, as in a study.
 -- $bins = 7: how many bins.
 -- $alpha = 0.65: no bin gains more than this share of the largest.
 -- $beta = 0.25: a bin gains this share of its gap to the largest.
 WITH known AS (
-    SELECT patient, target::DOUBLE AS target FROM query($patients) WHERE target IS NOT NULL
+    SELECT patient, target::DOUBLE AS target FROM usable_patients
 ), span AS (
     SELECT min(target) AS lowest, max(target) - min(target) AS width FROM known
 ), binned AS (

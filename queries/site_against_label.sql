@@ -1,8 +1,9 @@
 -- A target by contributing site. Where sites differ much, a model can score well by recognising the site.
 -- $patients: SQL that gives cohort, patient and a numeric or boolean target.
+-- $slides = sample_type IS DISTINCT FROM 'normal': a condition on the slides relation, as in a study.
 WITH sited AS (
     SELECT cohort, site, target::DOUBLE AS target
-    FROM (SELECT cohort, patient, target FROM query($patients) WHERE target IS NOT NULL)
+    FROM usable_patients
     JOIN (SELECT DISTINCT cohort, patient, site FROM slides) USING (cohort, patient)
 )
 SELECT

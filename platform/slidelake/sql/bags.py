@@ -5,12 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from slidelake.sql.patients import PatientKey
 from slidelake.sql.session import Session
 from slidelake.store.store import Contents
 from slidelake.store.vectors import as_corners, as_matrix
-
-PatientKey = tuple[str, str]
-"""Cohort and patient."""
 
 NOT_NORMAL = "sample_type IS DISTINCT FROM 'normal'"
 

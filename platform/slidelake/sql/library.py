@@ -31,6 +31,10 @@ class Query:
         named = set(re.findall(r"\$(\w+)", self.sql))  # a user's file need not declare them
         if mentions(self.sql, "embeddings") or mentions(self.sql, "means"):
             named.add("extractor")
+        if mentions(self.sql, "usable_patients") and not {"patients", "slides"} <= self.parameters.keys():
+            raise InputError(
+                f"{self.name} reads usable_patients. Declare $patients and $slides, as class_balance does."
+            )
         for name in arguments.keys() - named:
             raise unknown(f"{self.name} parameter", name, self.parameters)
         for found in _PARAMETER.finditer(self.sql):

@@ -1,4 +1,4 @@
-"""The relations that SQL can name. Each is defined only when a query mentions it."""
+"""The relations that SQL can name. Each is defined only when a query mentions it. `labels` has its own file."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import duckdb
 import pyarrow as pa
 
 from slidelake.sql import stream
-from slidelake.sql.labels import define_disputes, define_labels
+from slidelake.sql.labels import read_disputes
 from slidelake.sql.source import Source
 from slidelake.sql.text import literal
 from slidelake.store.sheets import read_sheets
@@ -95,8 +95,7 @@ def _extractors(_: Connection, store: Store) -> pa.Table:
 
 _FIXED: dict[str, Definition] = {
     "slides": _slides,
-    "labels": define_labels,
-    "disputes": define_disputes,
+    "disputes": lambda _, store: read_disputes(store),
     "extractors": _extractors,
     "embedded": lambda _, store: _embedded(store),
     "patches": lambda _, store: stream.patches([store.contents(it) for it in store.extractors().values()]),

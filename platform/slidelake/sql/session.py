@@ -1,8 +1,9 @@
 """Running SQL over a lake. It can read the lake and the user's own files, and can change neither."""
 
+import functools
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import duckdb
@@ -11,7 +12,10 @@ import pyarrow as pa
 from slidelake.errors import InputError
 from slidelake.sql import library
 from slidelake.sql.failure import sql_errors
+from slidelake.sql.label_view import LabelView
 from slidelake.sql.nearest import define_nearest
+from slidelake.sql.parsing import ColumnUse, column_use
+from slidelake.sql.patients import usable_patients
 from slidelake.sql.relations import Definition, of_extractor, relations
 from slidelake.sql.text import mentions, quoted
 from slidelake.store.runs import latest_run
@@ -42,6 +46,13 @@ class Session:
         # The lock stops table functions from sending logs or profiles to a file.
         self._connection.execute("SET enable_progress_bar = false; SET lock_configuration = true")
 
+    @functools.cached_property
+    def labels(self) -> LabelView:
+        return LabelView(self._connection, self._store)
+
+    def label_use(self, text: str, parameters: Iterable[str] = ()) -> ColumnUse:
+        return column_use(self._connection, text, parameters, "labels")
+
     def add(self, name: str, rows: pa.Table) -> None:
         self._connection.register(name, rows)
 
@@ -49,10 +60,13 @@ class Session:
         with sql_errors():
             self._require_reading(text)
             # A parameter may itself be SQL, for DuckDB's `query` function.
-            words = " ".join([text, *(v for v in (parameters or {}).values() if isinstance(v, str))])
+            texts = [value for value in (parameters or {}).values() if isinstance(value, str)]
+            words = " ".join([text, *texts])
             everything = any(mentions(text, word) for word in _LISTS_RELATIONS)
             for name in [name for name in self._undefined if everything or mentions(words, name)]:
                 self._define(name, self._undefined.pop(name))
+            if everything or mentions(words, "labels"):
+                self.labels.show(ColumnUse(star=True) if everything else self.label_use(text, texts))
             if mentions(words, "nearest") and not self._searches:
                 self._searches = True
                 define_nearest(self._connection, self._store, lambda sql: Session(self._store).sql(sql))
@@ -60,7 +74,11 @@ class Session:
             return result.filter("name[1] <> '_'") if _SHOW_TABLES.fullmatch(text) else result  # hides our own views
 
     def query(self, name: str, /, **arguments: Any) -> duckdb.DuckDBPyRelation:
-        """Run a file from `queries/`. There, `embeddings` and `means` are those of the `extractor` argument."""
+        """Run a file from `queries/`.
+
+        There, `embeddings` and `means` are those of the `extractor` argument, and `usable_patients` are the rows of
+        the `patients` argument that a study would train on.
+        """
         query = library.find_query(name)
         with sql_errors(query.name):
             parameters = query.bind(arguments)
@@ -68,6 +86,8 @@ class Session:
                 for kind, definition in of_extractor(self._store.extractor(parameters["extractor"])).items():
                     if mentions(query.sql, kind):
                         self._define(kind, definition)
+            if mentions(query.sql, "usable_patients"):
+                self.add("usable_patients", usable_patients(self, parameters["patients"], parameters["slides"]))
             if parameters.get("study"):
                 latest_run(self._store, parameters["study"])
             used = {key for it in self._connection.extract_statements(query.sql) for key in it.named_parameters}
@@ -95,7 +115,7 @@ class Session:
         # DuckDB turns a PIVOT into several statements of its own, and calls `WITH x AS (COPY …) SELECT` a SELECT.
         reads = kinds == ["SELECT"] or (kinds == ["MULTI"] and _QUERY.match(words))
         if not reads or _COPY.search(words):
-            raise InputError("Give one SELECT statement: SQL only reads. To save a result, use --format and --out.")
+            raise InputError("Give one SELECT statement: SQL only reads. To save a result, use `slidelake sql --out`.")
         return None
 
 

@@ -1,18 +1,18 @@
 """Who takes part in a study, who does not, and why."""
 
-from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from slidelake.errors import InputError, some
+from slidelake.errors import InputError
 from slidelake.sql.bags import NOT_NORMAL, PatientKey, patients_table
+from slidelake.sql.parsing import ColumnUse
+from slidelake.sql.patients import Selection, patient_keys, select_patients
 from slidelake.sql.session import Session
-from slidelake.sql.text import literal, mentions, quoted
+from slidelake.sql.text import literal, quoted
 from slidelake.studies.study import Study
 from slidelake.tasks.base import Task
 
@@ -28,6 +28,7 @@ class Roll:
     given_split: dict[PatientKey, str] = field(default_factory=dict)
     groups: dict[PatientKey, list[str]] = field(default_factory=dict)
     left_out: dict[str, list[PatientKey]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def drop(self, patient: PatientKey, why: str) -> None:
         if self.targets.pop(patient, None) is not None:
@@ -38,8 +39,7 @@ class Roll:
 
     def require_patients(self) -> None:
         if not self.targets:
-            why = "; ".join(f"{len(patients):,}: {reason}" for reason, patients in self.left_out.items())
-            raise InputError(f"no patient is left ({why or 'the query gives no rows'}). Check the query and `status`")
+            raise _nobody_left(self.left_out)
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,8 @@ def call_population(session: Session, study: Study, name: str) -> Population:
         task = own.task if type(own.task) is type(study.task) else study.task
         with about(split):
             external[split] = _call(session, sql, task, study, external=True)
-    condition, notes = study.slides, []
+    condition = study.slides
+    notes = list(dict.fromkeys(note for roll in [own, *external.values()] for note in roll.notes))
     outside = {cohort for roll in external.values() for cohort, _ in roll.targets} - {it for it, _ in own.targets}
     # CPTAC's names, for one, do not tell a slide's preparation.
     for cohort in sorted(outside & _undecided_cohorts(session, study)):
@@ -122,20 +123,14 @@ def _undecided_cohorts(session: Session, study: Study) -> set[str]:
 def _call(session: Session, sql: str, task: Task, study: Study, *, external: bool = False) -> Roll:
     split_column = study.split.lower() if isinstance(study.split, str) and not external else None
     group_column = study.group_by.lower() if study.group_by else None
-    rows = _rows(session, sql, [*_USED_COLUMNS, split_column, group_column])
+    selection = select_patients(session, sql, filter(None, [*_USED_COLUMNS, split_column, group_column]))
+    rows, patients = selection.rows, patient_keys(selection.rows)
     if split_column and split_column not in rows.column_names:
         raise InputError(f"it gives no column {split_column}, which `split` names. Select it")
-    patients = list(zip(rows["cohort"].to_pylist(), rows["patient"].to_pylist(), strict=True))
-    if twice := [patient for (_, patient), count in Counter(patients).items() if count > 1]:
-        raise InputError(f"it gives {some(twice)} several rows that disagree. Give each patient one")
+    if not patients:
+        raise _nobody_left(selection.left_out)
     labelled = task.read(rows)
-    roll = Roll(labelled.task, dict(zip(patients, labelled.targets, strict=True)))
-    known = set(session.sql("SELECT DISTINCT cohort, patient FROM slides").fetchall())
-    _require(roll, known, "slides")
-    # NULL alone would not do: CASE and coalesce turn it into a value.
-    for cohort, patient, column in session.sql('SELECT cohort, patient, "column" FROM disputes').fetchall():
-        if mentions(sql, column):
-            roll.drop((cohort, patient), f"{column} is disputed")
+    roll = Roll(labelled.task, dict(zip(patients, labelled.targets, strict=True)), left_out=selection.left_out)
     for patient, why in zip(patients, labelled.left_out, strict=True):
         if why:
             roll.drop(patient, why)
@@ -144,7 +139,7 @@ def _call(session: Session, sql: str, task: Task, study: Study, *, external: boo
         roll.given_split = {patient: str(value).strip() for patient, value in given if value is not None}
         _require(roll, roll.given_split, split_column)
     if group_column:
-        roll.groups = _groups(session, rows, group_column)
+        roll.groups, roll.notes = _groups(session, selection, group_column)
     if group_column and not external:
         if not roll.groups:
             raise InputError(f"neither the query, labels nor slides gives them a {group_column}. Check group_by")
@@ -153,14 +148,9 @@ def _call(session: Session, sql: str, task: Task, study: Study, *, external: boo
     return roll
 
 
-def _rows(session: Session, sql: str, wanted: list[str | None]) -> pa.Table:
-    result = session.sql(sql)
-    columns = [name.lower() for name in result.columns]
-    if not {"cohort", "patient"} <= set(columns):
-        raise InputError(f"it gives {some(result.columns, 10)}, but cohort and patient are needed. Select them")
-    used = [f"{quoted(name)} AS {quoted(name)}" for name in dict.fromkeys(wanted) if name and name in columns]
-    distinct = result.select(", ".join(["cohort::TEXT AS cohort", "patient::TEXT AS patient", *used])).distinct()
-    return session.table(distinct.filter("patient IS NOT NULL").order("cohort, patient"))
+def _nobody_left(left_out: dict[str, list[PatientKey]]) -> InputError:
+    why = "; ".join(f"{len(patients):,}: {reason}" for reason, patients in left_out.items())
+    return InputError(f"no patient is left ({why or 'the query gives no rows'}). Check the query and `status`")
 
 
 def _require(roll: Roll, having: Container[PatientKey], column: str) -> None:
@@ -168,18 +158,35 @@ def _require(roll: Roll, having: Container[PatientKey], column: str) -> None:
         roll.drop(patient, f"no {column}")
 
 
-def _groups(session: Session, rows: pa.Table, column: str) -> dict[PatientKey, list[str]]:
-    session.add("study_patients", rows)
-    for relation in ("study_patients", "labels", "slides"):
-        if column in (name.lower() for name in session.sql(f"FROM {relation}").columns):
-            values = f"list({quoted(column)}::TEXT)"
-            found = session.sql(
-                f"SELECT cohort, patient, {values} FROM {relation} WHERE {quoted(column)} IS NOT NULL GROUP BY ALL"
-            )
-            listed = {(cohort, patient): values for cohort, patient, values in found.fetchall()}
-            if listed.keys() & set(zip(rows["cohort"].to_pylist(), rows["patient"].to_pylist(), strict=True)):
-                return listed
-    return {}
+def _groups(session: Session, selection: Selection, column: str) -> tuple[dict[PatientKey, list[str]], list[str]]:
+    """Each patient's values, and notes on where they came from.
+
+    A cohort takes the query's own column, or else that of slides, or else that of labels: a clinical table's `site`
+    is often the tumour's, and not the hospital. A column that `*` brings along is not the query's own.
+    """
+    session.add("study_patients", selection.rows)
+    session.labels.show(ColumnUse(frozenset([column])))
+    columns = {
+        "study_patients": [] if column in selection.starred else selection.rows.column_names,
+        "slides": session.sql("FROM slides").columns,
+        "labels": [field.name for field in session.labels.labels.fields],
+    }
+    groups: dict[PatientKey, list[str]] = {}
+    taken_from: dict[str, str] = {}
+    overlooked = set()
+    for relation in (relation for relation, names in columns.items() if column in map(str.lower, names)):
+        found = session.sql(f"""SELECT cohort, patient, list({quoted(column)}::TEXT) FROM {relation}
+            SEMI JOIN (FROM study_patients) USING (cohort, patient) WHERE {quoted(column)} IS NOT NULL GROUP BY ALL""")
+        for cohort, patient, values in found.fetchall():
+            if taken_from.setdefault(cohort, relation) == relation:
+                groups[cohort, patient] = values
+            elif taken_from[cohort] == "slides":
+                overlooked.add(cohort)
+    notes = [
+        f"{cohort} is grouped by the {column} of its slides. For that of its labels, select {column} in the query"
+        for cohort in sorted(overlooked)
+    ]
+    return groups, notes
 
 
 def chosen_slides(session: Session, population: Population) -> list[dict[str, Any]]:

@@ -1,0 +1,79 @@
+"""Which columns of a relation a query asks for, by DuckDB's own parse of it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+
+from slidelake.sql.text import mentions
+
+Node = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ColumnUse:
+    names: frozenset[str] = frozenset()
+    """Every name that the query gives a column, of whichever relation, in lower case."""
+    star: bool = False
+    """Whether a `*` passes on all of the relation's columns."""
+    indirect: bool = False
+    """Whether it may use a column without its name: by a pattern or position, or in SQL that is built from text."""
+
+
+def column_use(connection: duckdb.DuckDBPyConnection, sql: str, texts: Iterable[str], relation: str) -> ColumnUse:
+    """`texts` are the query's parameters."""
+    nodes: list[Node] = []
+    serialize = "SELECT json_serialize_sql($sql, skip_null := true, skip_empty := true)"
+    ((tree,),) = connection.execute(serialize, {"sql": sql}).fetchall()
+    try:
+        if json.loads(tree, object_hook=lambda node: nodes.append(node) or node)["error"]:  # type: ignore[func-returns-value]
+            return ColumnUse(indirect=True)  # only a SELECT is serialised, and not PIVOT or EXPLAIN
+    except RecursionError:
+        return ColumnUse(indirect=True)
+
+    tables = [node for node in nodes if _is_table(node, relation)]
+    aliases = {table.get("alias", relation).casefold() for table in tables}
+    selects = [node for node in nodes if node.get("type") == "SELECT_NODE"]
+    # ORDER BY ALL is parsed as a star too, of the columns that are selected.
+    ordered = [node["expression"] for node in nodes if "null_order" in node and "expr" not in node["expression"]]
+    selected = [item for select in selects for item in select["select_list"] if not item.get("columns")]
+    plain = set(map(id, [*ordered, *selected]))
+    texts = [*texts, *(node.get("text", "") for node in nodes if node.get("kind") == "STRING")]
+    return ColumnUse(
+        names=frozenset(name.casefold() for node in nodes for name in _column_names(node)),
+        star=any(_passes_on(select, relation, aliases) for select in selects),
+        indirect=any(mentions(text, relation) for text in texts)
+        or any("column_name_alias" in table for table in tables)
+        or any(node.get("class") == "STAR" and id(node) not in plain for node in nodes)
+        or any(_reaches_unnamed_columns(node, aliases) for node in nodes),
+    )
+
+
+def _is_table(node: Node, relation: str) -> bool:
+    return node.get("type") == "BASE_TABLE" and node["table_name"].casefold() == relation
+
+
+def _column_names(node: Node) -> list[str]:
+    renamed = [entry["key"]["column"] for entry in node.get("rename_list", [])]
+    return [*node.get("column_names", []), *node.get("using_columns", []), *renamed]
+
+
+def _joined(table: Node) -> Iterator[Node]:
+    if table["type"] == "JOIN":
+        yield from _joined(table["left"])
+        yield from _joined(table["right"])
+    else:
+        yield table
+
+
+def _passes_on(select: Node, relation: str, aliases: set[str]) -> bool:
+    stars = {item.get("relation_name", "").casefold() for item in select["select_list"] if item["class"] == "STAR"}
+    from_relation = any(_is_table(table, relation) for table in _joined(select["from_table"]))
+    return bool(stars & aliases) or ("" in stars and from_relation)
+
+
+def _reaches_unnamed_columns(node: Node, aliases: set[str]) -> bool:
+    whole_row = node.get("class") == "COLUMN_REF" and node["column_names"][-1].casefold() in aliases
+    return whole_row or node.get("type") in ("POSITIONAL_REFERENCE", "PIVOT") or node.get("ref_type") == "NATURAL"
