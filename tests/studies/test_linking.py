@@ -55,8 +55,12 @@ def test_a_renamed_copy_is_refused_in_an_external_set(lake, folder, extractor):
     study = EXTERNAL | {"grid": {"extractor": ["a", "b"], "model": "linear"}, "ids_are_local": True}
     assert lake.dry_run(study).fits == 4
     copy_slide(lake, folder, "home-03", "away", "away-01", extractors=[extractor])
-    with pytest.raises(InputError, match=r"1 slide is in both s and .* away/lake-away-01 again = home/home-03"):
+    with pytest.raises(InputError, match=r"1 slide is in both s .*\n.* again of away-01 in away = home-03 of home-03"):
         train(lake, study)
+    with pytest.raises(InputError, match="1 slide is in both"):  # it is the same person, even if the slide is not used
+        lake.dry_run(study | {"slides": "slide NOT LIKE '% again'"})
+    lake.exclude("away", "lake-away-01 again")
+    assert lake.dry_run(study).fits == 4
 
 
 def test_patients_with_the_same_content_share_a_fold(lake, folder, caplog):
@@ -95,7 +99,7 @@ def test_copies_of_slide_files_are_refused_before_they_are_embedded(lake, tmp_pa
     query = "SELECT cohort, patient, patient[-1]::INT AS target FROM slides WHERE cohort = "
     study = STUDY | {"patients": query + "'first'", "external": {"second": query + "'second'"}}
     study["extractors"] = {"tiny": {"encoder": str(write_encoder(tmp_path))}}
-    with pytest.raises(InputError, match="second/second0 = first/first1"):
+    with pytest.raises(InputError, match="second0 of second0 in second = first1 of first1 in first"):
         lake.dry_run(study | {"grid": {"extractor": "tiny"}})
 
 
@@ -118,9 +122,9 @@ def test_a_model_knows_its_training_slides_after_they_have_left_the_lake(lake, f
     assert lake.predict(tmp_path / "model", copy)["trained_on"].to_pylist() == [True]
 
 
-def fingerprints_of(uri, cohort="c"):
+def fingerprints_of(uri):
     store = Store(str(uri))
-    found = fingerprints(store, store.extractor("e"), [(cohort, row["slide"]) for row in store.slides(cohort)])
+    found = fingerprints(store, "e", store.slides("c"))
     return {slide: own for (_, slide), own in found.items()}
 
 

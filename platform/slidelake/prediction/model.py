@@ -199,7 +199,7 @@ class Model:
             calibrations=[json.loads(stored[key]["record"])["calibration"] for key in own["final"]],
             margin=own["margin"],
             salt=run.id,
-            trained_on=sorted(_salted(run.id, training_fingerprints(store, run, population, extractor))),
+            trained_on=sorted(_salted(run.id, training_fingerprints(store, run, population, extractor.name))),
         )
         confidential = Confidential(training_names(store, run, population), slides, patches, in_slides + in_patches)
         return cls(card, tensors, confidential)

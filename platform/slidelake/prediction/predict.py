@@ -144,12 +144,9 @@ class _Prediction:
 
     def _training_patients(self) -> set[str]:
         """Any of a patient's slides may tell, even one that is left out of their score."""
-        found = fingerprints(self._store, self._extractor, [(self._cohort, slide) for slide in self._slides])
-        return {
-            row["patient"]
-            for slide, row in self._slides.items()
-            if self._model.was_trained_on(row, found[self._cohort, slide])
-        }
+        found = fingerprints(self._store, self._extractor.name, self._slides.values())
+        slides = ((self._slides[slide], own) for (_, slide), own in found.items())
+        return {row["patient"] for row, own in slides if self._model.was_trained_on(row, own)}
 
     def _patient(self, patient: str, parts: list[Part], draft: Path | None) -> Row:
         slides, options = read_slides(self._contents, parts), self._options

@@ -9,7 +9,7 @@ from slidelake.errors import InputError
 from slidelake.sql.bags import PatientKey
 from slidelake.store.fingerprints import fingerprints
 from slidelake.store.runs import Run
-from slidelake.store.store import Store, StoredExtractor
+from slidelake.store.store import Store
 
 
 def names_of(slides: Iterable[Mapping[str, Any]]) -> set[str]:
@@ -23,15 +23,15 @@ def training_names(store: Store, run: Run, population: str) -> set[str]:
     return {name.casefold() for _, name in patients} | names_of(_slides_of(store, patients))
 
 
-def training_fingerprints(store: Store, run: Run, population: str, extractor: StoredExtractor) -> set[str]:
+def training_fingerprints(store: Store, run: Run, population: str, extractor: str) -> set[str]:
     described, patients = run.record["populations"][population], _fitted_patients(run, population)
     if "fingerprints" in described:
-        recorded = described["fingerprints"][extractor.name]
+        recorded = described["fingerprints"][extractor]
         return {fingerprint for number in patients.values() for fingerprint in recorded[number]}
     # Runs of format 1 recorded none, so the slides are read: as the run saw them, unless a purge has erased that.
     with suppress(InputError):
         store = store.kept(run.record["snapshot"])
-    found = fingerprints(store, extractor, [(row["cohort"], row["slide"]) for row in _slides_of(store, patients)])
+    found = fingerprints(store, extractor, _slides_of(store, patients))
     if not any(found.values()):
         log.warning("The training slides of %s have left the lake, so its model cannot recognise them.", run.study)
     return {fingerprint for own in found.values() for fingerprint in own}

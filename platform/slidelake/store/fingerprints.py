@@ -2,30 +2,28 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from slidelake.store.ledger import Entry, SlideKey
-from slidelake.store.store import Contents, Store, StoredExtractor
+from slidelake.store.store import Contents, Store
 from slidelake.store.vectors import as_matrix
 
 _SAMPLED_PATCHES = 8
 _SLIDES_AT_ONCE = 1024
 
 
-def file_digests(store: Store) -> dict[SlideKey, str]:
-    """Of the slides whose files the lake has seen."""
-    rows = store["slides"].read(["cohort", "slide", "digest"]).to_pylist()
-    return {(row["cohort"], row["slide"]): row["digest"] for row in rows if row["digest"]}
+def fingerprints(store: Store, extractor: str, slides: Iterable[Mapping[str, Any]]) -> dict[SlideKey, list[str]]:
+    """For each of these rows of `slides`, a digest of its file and one of its vectors, as far as the lake has those.
 
-
-def fingerprints(store: Store, extractor: StoredExtractor, slides: Iterable[SlideKey]) -> dict[SlideKey, list[str]]:
-    """For each slide, a digest of its file and one of its vectors, as far as the lake has those."""
-    files = file_digests(store)
-    found = {slide: [files[slide]] if slide in files else [] for slide in slides}
-    if extractor.name in store.extractors():
-        contents = store.contents(extractor)
+    Excluded slides are left out: that is how users disown a file that was given to the wrong patient.
+    """
+    usable = [row for row in slides if row["excluded"] is None]
+    found = {(row["cohort"], row["slide"]): [row["digest"]] if row["digest"] else [] for row in usable}
+    if stored := store.extractors().get(extractor):
+        contents = store.contents(stored)
         entries = [contents.current[slide] for slide in found if slide in contents.current]
         for entry, sample in _samples(contents, entries):
             found[entry.key].append(_vector_digest(contents, entry, sample))

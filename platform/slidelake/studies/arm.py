@@ -1,7 +1,6 @@
 """A population with its bags: all that a study needs to know of it before splitting."""
 
 import functools
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from slidelake.models.network import MODELS
 from slidelake.settings import digest
 from slidelake.sql.bags import PatientKey, assemble_bags
 from slidelake.sql.session import Session
-from slidelake.store.fingerprints import file_digests, fingerprints
+from slidelake.store.fingerprints import fingerprints
 from slidelake.store.store import Store
 from slidelake.studies.linking import Fingerprints, Links, link_patients
 from slidelake.studies.population import Population, chosen_slides
@@ -81,36 +80,31 @@ def assemble_arm(snapshot: Store, session: Session, study: Study, population: Po
     }
     for name, configuration in configurations.items():
         _check(name, configuration, sources[configuration.extractor], session)
-    contents = {name: _fingerprints(source) for name, source in sources.items()}
-    of_any_extractor: Fingerprints = {patient: {} for patient in patients}
-    for patient, own in itertools.chain.from_iterable(found.items() for found in contents.values()):
-        of_any_extractor[patient] |= own
-    links = link_patients(study, population, of_any_extractor)
+    contents = _fingerprints(snapshot, names, patients)
+    links = link_patients(study, population, contents.values())
     notes = [*_population_notes(session, population), *_slide_notes(slides, sources, set(patients)), *links.notes]
     return Arm(population, configurations, sources, notes, links, contents)
 
 
 def sketch_arm(store: Store, session: Session, study: Study, population: Population) -> Arm:
     """Before embedding, when who will have vectors is not known: everyone who has slides, and no sources."""
-    slides = chosen_slides(session, population)
-    _leave_out_unchosen(population, slides)
-    files = file_digests(store)
-    contents: Fingerprints = {patient: {} for patient in population.patients}
-    for row in slides:
-        if row["chosen"] and (file := files.get((row["cohort"], row["slide"]))):
-            contents[row["cohort"], row["patient"]][file] = row["slide"]
-    links = link_patients(study, population, contents)
+    _leave_out_unchosen(population, chosen_slides(session, population))
+    contents = _fingerprints(store, study.extractor_names, population.patients)
+    links = link_patients(study, population, contents.values())
     notes = [*_population_notes(session, population), *links.notes]
-    return Arm(population, study.configurations(population.own.task), {}, notes, links, {})
+    return Arm(population, study.configurations(population.own.task), {}, notes, links, contents)
 
 
-def _fingerprints(source: Source) -> Fingerprints:
-    slides = [(part.cohort, part.slide) for bag in source.bags for part in bag]
-    found = fingerprints(source.snapshot, source.extractor, slides)
-    return {
-        patient: {fingerprint: part.slide for part in bag for fingerprint in found[part.cohort, part.slide]}
-        for patient, bag in zip(source.patients, source.bags, strict=True)
-    }
+def _fingerprints(store: Store, extractors: list[str], patients: list[PatientKey]) -> dict[str, Fingerprints]:
+    """Slides that are not in a bag count too, because they show just as well who a patient is."""
+    wanted = set(patients)
+    rows = [row for row in store["slides"].read().to_pylist() if (row["cohort"], row["patient"]) in wanted]
+    owners = {(row["cohort"], row["slide"]): row["patient"] for row in rows}
+    found: dict[str, Fingerprints] = {name: {patient: {} for patient in patients} for name in extractors}
+    for name in extractors:
+        for (cohort, slide), own in sorted(fingerprints(store, name, rows).items()):
+            found[name][cohort, owners[cohort, slide]] |= dict.fromkeys(own, slide)
+    return found
 
 
 def _leave_out_unchosen(population: Population, slides: list[dict[str, Any]]) -> None:

@@ -1,5 +1,6 @@
 """Which patients must stay on one side of a split: those who share a name, a slide's content or a group."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,8 @@ from slidelake.sql.bags import PatientKey
 from slidelake.studies.population import Population, Roll
 from slidelake.studies.study import Study
 from slidelake.training.splits import link
+
+_LISTED = 200
 
 Fingerprints = dict[PatientKey, dict[str, str]]
 """For each patient, the fingerprints of their slides, each with the slide's name."""
@@ -23,8 +26,12 @@ class Links:
     notes: list[str]
 
 
-def link_patients(study: Study, population: Population, fingerprints: Fingerprints) -> Links:
+def link_patients(study: Study, population: Population, by_extractor: Collection[Fingerprints]) -> Links:
     """Refuses an external patient who shares a name, a slide or a group with a training patient."""
+    fingerprints = {
+        patient: {content: slide for found in by_extractor for content, slide in found[patient].items()}
+        for patient in population.patients
+    }
     _require_other_names(study, population)
     _require_other_slides(population, fingerprints)
     _require_other_groups(study, population)
@@ -57,22 +64,25 @@ def _require_other_names(study: Study, population: Population) -> None:
 
 
 def _require_other_slides(population: Population, fingerprints: Fingerprints) -> None:
-    def slides(roll: Roll) -> dict[str, str]:
-        return {
-            fingerprint: f"{cohort}/{slide}"
+    def slides(roll: Roll) -> list[tuple[str, str]]:
+        return [
+            (content, f"{slide} of {patient} in {cohort}")
             for cohort, patient in roll.targets
-            for fingerprint, slide in fingerprints[cohort, patient].items()
-        }
+            for content, slide in fingerprints[cohort, patient].items()
+        ]
 
-    training = slides(population.own)
+    training = dict(slides(population.own))
     for split, roll in population.external.items():
-        originals = {slide: training[content] for content, slide in slides(roll).items() if content in training}
-        if originals:
-            raise InputError(
-                f"The content of {counted(len(originals), 'slide')} is in both {population.name} and the external set "
-                f"{split}: {some(map(' = '.join, originals.items()), 3)}. A copy is no test of the model. "
-                "Take those patients out of one query."
+        copies = {slide: training[content] for content, slide in slides(roll) if content in training}
+        if copies:
+            summary = (
+                f"The content of {counted(len(copies), 'slide')} is in both {population.name} and the external set "
+                f"{split}, so that set is no test of the model. Take those patients out of one query, or `exclude` "
+                "a slide that is not theirs:"
             )
+            pairs = [f"{copy} = {original}" for copy, original in copies.items()]
+            more = [f"and {len(pairs) - _LISTED:,} more"] if len(pairs) > _LISTED else []
+            raise InputError("\n  ".join([summary, *pairs[:_LISTED], *more]))
 
 
 def _require_other_groups(study: Study, population: Population) -> None:
