@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -83,6 +84,32 @@ def test_copies_and_namesakes_are_refused(lake, folder):
     with pytest.raises(InputError, match=r"copy of .*a\.svs"):
         lake.add_slides("c", shutil.copy(folder / "a.svs", folder / "b.svs"))
     assert rows(lake, "slide") == [("a",), ("b",)]
+
+
+def test_a_file_with_an_odd_name_or_kind_costs_only_itself(cli, lake, folder):
+    small_slide(folder / "plain.svs", seed=2).rename(folder / os.fsdecode(b"caf\xe9.svs"))
+    os.mkfifo(folder / "pipe.svs")
+    (folder / "link.svs").symlink_to("nowhere")
+    (folder / "loop").symlink_to(folder)
+    status, _, messages = cli("add-slides", "c", folder)
+    assert status == 1
+    assert "3 of 5 slides were refused" in messages
+    assert r"caf\xe9.svs: its name, or its folder's, is not UTF-8" in messages
+    assert rows(lake, "slide") == [("a",), ("b",)]
+
+
+def test_a_row_that_is_no_path_costs_only_itself(lake, folder):
+    odd = ["https://example.org/x.svs", "~$x.svs", "x" * 300, "b\0.svs"]
+    with pytest.raises(PartlyFailedError, match="4 of 5 slides were refused"):
+        lake.add_slides("c", manifest(folder, "path,patient\n" + "".join(f"{name},p\n" for name in ["a.svs", *odd])))
+    assert rows(lake, "slide") == [("a",)]
+
+
+def test_rows_of_units_and_totals_are_no_slides(lake, folder, caplog):
+    caplog.set_level("INFO", "slidelake")
+    lake.add_slides("c", manifest(folder, "path,patient,area\n,,mm²\na.svs,p,25\nb.svs,q,50\nTotal,,75\n"))
+    assert rows(lake, "patient, area::INT") == [("p", 25), ("q", 50)]
+    assert "left out 2 rows" in caplog.text
 
 
 def test_a_manifest_gives_patients_scales_and_its_own_columns(lake, folder):

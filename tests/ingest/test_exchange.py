@@ -1,8 +1,10 @@
 import csv
+import os
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -111,10 +113,33 @@ def test_bad_files_are_refused_by_name_and_the_rest_imported(lake, tmp_path):
         "not places": {"features": VECTORS, "coords": PIXELS * np.nan},
         "dim is 8, not 4": {"features": VECTORS[:, :4]},
         "neither": {"coords": PIXELS},
+        "`coords` is not an array of numbers": {"features": VECTORS, "coords": np.array([["a", "b"]] * 2, "S")},
+        "`feats` is not an array of numbers": {"feats": 1.5},
+        "number of rows": {"feats": VECTORS, "augmented": [False]},
     }
     causes = {write_h5(folder / f"bad{at}.h5", **arrays): cause for at, (cause, arrays) in enumerate(bad.items())}
     causes[write(folder / "other.h5", "trident")] = "encoder is None, not net"
     causes[write_h5(folder / "whole.h5", {"/": {"feat_type": "slide"}}, feats=VECTORS)] = "whole slide"
+    sized = {"coords": {"patch_size_level0": 2**40}}
+    causes[write_h5(folder / "sized.h5", sized, features=VECTORS, coords=PIXELS)] = "states a size"
+    for name, rows, cause in [("vast", 10**11, "and the limit is"), ("unfinished", 99, "never written to the end")]:
+        with h5py.File(path := folder / f"{name}.h5", "w") as file:
+            file.create_dataset("features", (rows, 8), np.float32, chunks=(2, 8))[:2] = VECTORS
+        causes[path] = cause
+    torch.save(torch.ones(1, 8).expand(10**11, 8), folder / "expanded.pt")
+    causes[folder / "expanded.pt"] = "and the limit is"
+    for name, columns, cause in [
+        ("ragged", {"embedding": [[1.0], [1.0, 2.0]]}, "not a readable feature file"),
+        ("worded", {"embedding": [[1.0] * 8], "x": ["a"], "y": ["b"]}, "not places"),
+        ("table", {"patient": ["a"]}, "no `embedding` column"),
+    ]:
+        pq.write_table(pa.table(columns), path := folder / f"{name}.parquet")
+        causes[path] = cause
+    os.mkfifo(folder / "pipe.h5")
+    (folder / "link.h5").symlink_to("nowhere")
+    causes |= dict.fromkeys([folder / "pipe.h5", folder / "link.h5"], "it is no file")
+    write(folder / os.fsdecode(b"caf\xe9.h5"), "clam")
+    causes[folder / r"caf\xe9.h5"] = "not UTF-8"
     for name in ("cut.h5", "cut2.parquet", "cut3.pt"):
         (folder / name).write_bytes((folder / "a_good.h5").read_bytes()[:900])
         causes[folder / name] = "Copy or extract it again" if name != "cut3.pt" else "bare tensor"
@@ -128,6 +153,39 @@ def test_bad_files_are_refused_by_name_and_the_rest_imported(lake, tmp_path):
     assert not (tmp_path / "ran").exists()
     assert_holds(lake, {"a_good": VECTORS})
     assert lake.sql("SELECT slide FROM slides").fetchall() == [("a_good",)]
+
+
+def test_an_odd_first_file_does_not_shut_the_others_out(lake, tmp_path):
+    for slide, dim in {"a": 4, "b": 8, "c": 8}.items():
+        write(tmp_path / "in" / f"{slide}.h5", "clam", VECTORS[:, :dim])
+    with pytest.raises(PartlyFailedError, match=r"1 of 3(?s:.*)a\.h5: .*dim is 8, not 4"):
+        lake.import_features("c", tmp_path / "in", extractor="e")
+    assert_holds(lake, {"b": VECTORS, "c": VECTORS})
+
+
+def test_the_patch_size_of_stamp_1_is_said_or_given(lake, cli, tmp_path):
+    write(tmp_path / "s.h5", "stamp1")
+    assert "256 µm was taken" in cli("import", "d", "s.h5", "--extractor", "usual").err
+    assert "was taken" not in cli("import", "c", "s.h5", "--extractor", "e", "--patch-um", 448, "--mpp", 0.5).err
+    assert places(lake) == [(0, 896, 0, 448), (44800, 1792, 22400, 896)]
+    assert lake.import_features("c", "s.h5", extractor="e") == {"there already": 1}
+    assert "--patch-um 448" in cli("export", "c", "out", "--extractor", "e", "--format", "stamp1").err
+    with h5py.File("out/s.h5") as file:
+        np.testing.assert_array_equal(file["coords"], PIXELS // 1024 * 224)
+
+
+def test_names_that_look_like_formulas_survive_export_and_import(lake, tmp_path):
+    names = ["'-5A", "-5A", "=1+1", "@x"]
+    for name in names:
+        write(tmp_path / "in" / f"{name}.h5", "clam")
+    lake.import_features("c", tmp_path / "in", extractor="e")
+    lake.export_features("c", out := tmp_path / "out", extractor="e", format="clam")
+    with (out / "slides.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert all(row["PATIENT"].startswith("'") and (out / row["FILENAME"]).is_file() for row in rows)
+    lake.import_features("d", out, extractor="e", manifest=out / "slides.csv")
+    found = lake.sql("SELECT slide, patient FROM slides WHERE cohort = 'd' ORDER BY slide").fetchall()
+    assert found == [(name, name) for name in names]
 
 
 def test_wrong_requests_change_nothing(lake, cli, tmp_path):

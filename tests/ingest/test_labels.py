@@ -3,7 +3,8 @@ import csv
 import pytest
 
 from slidelake.errors import InputError
-from slidelake.ingest.catalogue import change_slides, from_name
+from slidelake.ingest.catalogue import change_slides
+from slidelake.store.identity import from_name
 from slidelake.store.store import Store
 from tests.store.filling import add_labels
 

@@ -120,6 +120,6 @@ def as_extractor(stored: StoredExtractor) -> Extractor:
     if stored.imported:
         raise InputError(
             f"{stored.name} was imported from another tool, so slidelake cannot make more of its vectors. "
-            "Import them, or embed under another name, with --as."
+            "Import them, or make others under a new name, with `embed --as`."
         )
     return Extractor.model_validate(stored.record["extractor"])

@@ -9,11 +9,13 @@ import pyarrow.compute as pc
 from slidelake.console import log
 from slidelake.errors import InputError, counted, some
 from slidelake.ingest.manifest import Listing
+from slidelake.slides.files import printable
 from slidelake.slides.names import parse_barcode, read_sample_type
 from slidelake.store.history import change_catalogue
-from slidelake.store.identity import Naming, from_name
+from slidelake.store.identity import Naming, Patients, from_name
 from slidelake.store.purged import Purged
 from slidelake.store.schemas import SLIDES
+from slidelake.store.sheets import read_sheets
 from slidelake.store.store import Store
 
 SlideRow = dict[str, Any]
@@ -34,6 +36,8 @@ _CPTAC_UNSURE = (
 def require_cohort_name(cohort: str) -> None:
     if not cohort.strip():
         raise InputError("Give the cohort a name.")
+    if printable(cohort) != cohort:
+        raise InputError(f"The cohort's name, {printable(cohort)}, is not UTF-8. Choose another.")
 
 
 def read_slides(store: Store, cohort: str) -> dict[str, SlideRow]:
@@ -60,6 +64,7 @@ class Intake:
     def __init__(self, store: Store, cohort: str, naming: Naming) -> None:
         require_cohort_name(cohort)
         self._cohort, self._naming, self._purged = cohort, naming, Purged(store, cohort)
+        self._store = store
         self._notes: dict[str, dict[str, str]] = {}
 
     def is_purged(self, slide: str, listed: str | None, written: str | None = None) -> bool:
@@ -107,6 +112,23 @@ class Intake:
             if examples := [own[note] for own in notes if note in own]:
                 noun = "new slide" if note == _OWN_PATIENT else "slide"
                 log.warning("%s", note.format(count=counted(len(examples), noun), examples=some(examples, 3)))
+        if entered:
+            _warn_of_ambiguous_labels(self._store, self._cohort)
+
+
+def _warn_of_ambiguous_labels(store: Store, cohort: str) -> None:
+    """A table may have come before the slides that make it ambiguous."""
+    patients = Patients(read_slides(store, cohort).values())
+    for sheet in read_sheets(store, "labels", lambda _: False):
+        undecided = sheet.cohort == cohort and sheet.keyed_by in ("either", None)
+        if undecided and (ambiguous := patients.ambiguous(sheet.rows[0].to_pylist())):
+            log.warning(
+                "%s of %s could name a patient or another's slide: %s. Add it again, with that column named "
+                "`patient` or `slide`.",
+                counted(len(ambiguous), "row"),
+                sheet.source,
+                some(ambiguous),
+            )
 
 
 def _cptac_notes(row: SlideRow) -> dict[str, str]:

@@ -9,12 +9,11 @@ import pyarrow as pa
 from slidelake.console import log
 from slidelake.errors import InputError, counted, some
 from slidelake.slides.names import parse_barcode, slide_name
-from slidelake.store.identity import KeyedBy, Lookup, Patients, without_decimals
+from slidelake.store.identity import KeyedBy, Lookup, Patients, is_summary, without_decimals
 from slidelake.store.purged import Purged
 from slidelake.tables.reader import UserTable
 
 _ID_NAME = re.compile(r"patient|case|subject|participant|submitter|barcode|sample|slide|(^|[\W_])p?id$", re.IGNORECASE)
-_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 _PREFERENCE = ("primary", None, "recurrent", "metastatic", "other", "normal")
 
 
@@ -118,7 +117,7 @@ def choose_rows(column: IdColumn, patients: Patients, sample_types: Lookup, skip
     for at, identifier, patient, kind in samples:
         if identifier is None:
             dropped["with no identifier"] += 1
-        elif identifier.casefold() in _SUMMARIES and patient not in patients.names:
+        elif is_summary(identifier) and patient not in patients.names:
             dropped["of totals"] += 1
         elif kind == "normal":
             dropped["of normal tissue"] += 1

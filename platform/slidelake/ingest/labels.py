@@ -75,13 +75,14 @@ def add_labels(
         new = dataclasses.replace(new, source=choose_name(new, printable(place), stored, patients))
     source, old = new.source, stored.get(new.source)
     changes = describe_changes(old, new, patients) if old else []
-    put_sheet(store, new, replace=old is not None)
+    outdated = [other.source for other in stored.values() if other is old or (replace and other.origin == origin)]
+    put_sheet(store, new, outdated)
     if changes:
         log.warning("Replaced the earlier %s: %s.", source, "; ".join(changes))
     elif not old and source != asked:
         log.warning(
             "%s has a %s from another folder, so this one is kept beside it, as %s. If it was to take the other's "
-            "place, `slidelake remove` it and add it with --replace.",
+            "place, add it again with --replace.",
             cohort,
             asked,
             source,

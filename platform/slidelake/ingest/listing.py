@@ -29,11 +29,12 @@ def list_slides(
             rows = read_manifest(path, sheet, encoding)
         matcher = Matcher(rows, found)
         for row in rows:
-            place = _place(row.file, manifest)
+            place = row.file
             try:
+                place = _place(row.file, manifest)
                 file = place if place in found or not found else _locate(row, place, matcher)
-            except SlideError as error:
-                failures[place] = str(error)
+            except (InputError, OSError) as error:
+                failures[place] = str(error).rstrip(".")
                 continue
             earlier = listings.get(file, row)
             if (earlier.patient, earlier.mpp) != (row.patient, row.mpp):
@@ -61,7 +62,9 @@ def _below(place: str, pictures: bool) -> Iterator[str]:
 
 
 def _place(file: str, manifest: str) -> str:
-    absolute = remote.is_remote(file) or file.startswith(("/", "~"))
+    if "\0" in file:
+        raise SlideError("it is not a path. Correct the manifest")
+    absolute = remote.is_remote(file) or file.startswith(("/", "~/"))
     return _whole(remote.resolve(file if absolute else f"{manifest.rpartition('/')[0]}/{file}"))
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from slidelake.errors import InputError, some
+from slidelake.console import log
+from slidelake.errors import InputError, counted, some
 from slidelake.slides.names import FEATURE_SUFFIXES, parse_barcode, read_sample_type, slide_name
-from slidelake.store.identity import Lookup, without_decimals
+from slidelake.store.identity import Lookup, is_summary, without_decimals
 from slidelake.store.schemas import SLIDES
 from slidelake.store.sheets import Sheet, decode, encode
 from slidelake.store.store import Store
@@ -39,18 +40,17 @@ def read_manifest(path: Path, sheet: str | None, encoding: str | None) -> list[L
     table = read_table(path, sheet, encoding=encoding)
     file = table.require(*_FILE, remedy="Name the column of slide files `path`.")
     patient, mpp = table.find(*_PATIENT), table.find("mpp")
+    rows = _rows_of_slides(table, file, patient)
+    table = table.take(rows)
     if mpp and pa.types.is_string(table.columns[mpp].type):
         cause = table.doubts.get(mpp, f"it holds {some(dict.fromkeys(filter(None, table.texts[mpp])))}")
         raise InputError(f"{path}: the {mpp} column must be µm/px, as numbers or empty, but {cause}.")
     own = table.others({file, patient, mpp, *map(table.find, _DESCRIPTIONS)}, reserved=SLIDES.names)
     own_rows = pa.table(own)
-    names = table.texts[file]
-    patients = without_decimals(table.texts[patient]) if patient else [None] * len(names)
+    names = filter(None, table.texts[file])
+    patients = without_decimals(table.texts[patient]) if patient else [None] * len(rows)
     listings = []
-    for at, (name, described) in enumerate(zip(names, _descriptions(table, len(names)), strict=True)):
-        if name is None or (patient and patients[at] is None):
-            lacking = patient if name else file
-            raise InputError(f"{path}: row {at + 1} below the header has no {lacking}. Fill it in, or delete the row.")
+    for at, (name, described) in enumerate(zip(names, _descriptions(table, len(rows)), strict=True)):
         listings.append(
             Listing(
                 file=name.replace("\\", "/"),
@@ -61,6 +61,27 @@ def read_manifest(path: Path, sheet: str | None, encoding: str | None) -> list[L
             )
         )
     return listings
+
+
+def _rows_of_slides(table: UserTable, file: str, patient: str | None) -> list[int]:
+    """A row that names neither a slide nor a patient holds units or totals."""
+    names = table.texts[file]
+    owners = table.texts[patient] if patient else names
+    rows = []
+    for at, (name, owner) in enumerate(zip(names, owners, strict=True)):
+        if all(not text or is_summary(text) for text in (name, owner)):
+            continue
+        if not name or not owner:
+            raise InputError(
+                f"{table.path}: row {at + 1} below the header has no {patient if name else file}. "
+                "Fill it in, or delete the row."
+            )
+        rows.append(at)
+    if not rows:
+        raise InputError(f"{table.path} has no slide in its {file} column. Check that it is the right file.")
+    if others := len(names) - len(rows):
+        log.info("%s: left out %s with neither a slide nor a patient.", table.path.name, counted(others, "row"))
+    return rows
 
 
 def _descriptions(table: UserTable, rows: int) -> Iterable[dict[str, str]]:

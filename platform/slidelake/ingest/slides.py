@@ -60,7 +60,7 @@ def add_slides(
         log.info("Slides: %s. %s has %s.", summary, cohort, counted(patients, "patient"))
     if counts[_CHANGED]:
         changed = [slide for slide, change in entry.changes.items() if change == _CHANGED]
-        log.warning("The contents or the scale have changed of %s.", some(changed))
+        log.warning("Slides whose contents or scale changed: %s.", some(changed))
     if mpp and (overruled := sum(row["mpp_source"] != "option" and row["mpp"] != mpp for row in files.values())):
         log.warning(
             "--mpp was not used for %s of known scale. To correct a scale, give it in a manifest's mpp column.",
@@ -167,7 +167,7 @@ def refresh_slides(store: Store, cohort: str, slides: Sequence[SlideRow]) -> dic
 
     if files:
         change_slides(store, cohort, enter)
-    return failures
+    return {uri: f"add-slides would refuse it: {cause}" for uri, cause in failures.items()}
 
 
 def exclude_slides(store: Store, cohort: str, names: Sequence[str], reason: str | None) -> None:

@@ -9,7 +9,6 @@ import xxhash
 
 from slidelake import remote
 from slidelake.errors import SlideError
-from slidelake.slides import names
 from slidelake.slides.names import PICTURE_SUFFIXES, SLIDE_SUFFIXES
 
 _SAMPLES, _SAMPLE_BYTES = 16, 16_384
@@ -41,7 +40,7 @@ def find_slides(folder: Path, *, pictures: bool, above: tuple[Path, ...] = ()) -
 
 def printable(path: str | os.PathLike[str]) -> str:
     """A path as text that can be shown and stored: bytes that are not UTF-8 become `\\xe9`."""
-    return os.fsencode(path).decode(errors="backslashreplace")
+    return os.fspath(path).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def require_utf8(path: str) -> None:
@@ -51,10 +50,6 @@ def require_utf8(path: str) -> None:
 
 def dicom_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*.[dD][cC][mM]"))
-
-
-def slide_name(path: Path) -> str:
-    return names.slide_name(path)
 
 
 def stamp(uri: str) -> str:

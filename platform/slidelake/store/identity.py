@@ -22,6 +22,11 @@ def from_name(slide: str) -> dict[str, Any]:
     return {"slide": slide, "patient": slide} | (vars(barcode) if barcode else {})
 
 
+def is_summary(identifier: str) -> bool:
+    """Whether it heads a spreadsheet's row of totals."""
+    return identifier.casefold() in ("total", "totals", "grand total", "sum", "mean", "average")
+
+
 def without_decimals(identifiers: Sequence[str | None]) -> list[str | None]:
     """pandas writes 101 as `101.0` in a column that has gaps. Beside `1.1`, though, `1.0` is a name."""
     if all(_NUMBER.fullmatch(text) for text in identifiers if text):
@@ -58,9 +63,6 @@ class Naming:
 
     def of_new(self, slide: str, listed: str | None = None, written: str | None = None) -> str:
         return self.given(slide, listed, written) or from_name(slide)["patient"]
-
-    def stated(self, slide: str) -> dict[str, str]:
-        return {"patient": self.of_new(slide)}
 
     def of_known(
         self, known: Mapping[str, Any], slide: str, listed: str | None, written: str | None, *, same_content: bool

@@ -1,7 +1,7 @@
 """Users' own tables. Their columns are arbitrary, so each is kept whole, as Parquet, in one row."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -65,17 +65,17 @@ def read_namesakes(store: Store, cohort: str, name: str) -> dict[str, Sheet]:
     return {row["source"]: decode(row) for row in rows if f"/{row['source']}".endswith(f"/{name}")}
 
 
-def put_sheet(store: Store, sheet: Sheet, *, replace: bool = True) -> None:
-    """Add a table, in place of the cohort's earlier one of that name."""
+def put_sheet(store: Store, sheet: Sheet, instead_of: Collection[str] | None = None) -> None:
+    """Add a table, in place of the cohort's tables of these names: by default, of its own."""
     table, row = store["sheets"], encode(sheet)
-    same = (
-        (pc.field("cohort") == sheet.cohort) & (pc.field("kind") == sheet.kind) & (pc.field("source") == sheet.source)
-    )
+    own = (pc.field("cohort") == sheet.cohort) & (pc.field("kind") == sheet.kind)
+    replaced = pa.array([sheet.source] if instead_of is None else instead_of, pa.string())
 
     def put(rows: pa.Table) -> pa.Table:
-        if not replace and rows.filter(same).num_rows:
+        kept = rows.filter(~(own & pc.field("source").isin(replaced)))
+        if kept.filter(own & (pc.field("source") == sheet.source)).num_rows:
             raise SlidelakeError(f"Another job has just added a table named {sheet.source}. Run this again.")
-        return pa.concat_tables([rows.filter(~same), table.rows([row])])
+        return pa.concat_tables([kept, table.rows([row])])
 
     table.change(put)
 
