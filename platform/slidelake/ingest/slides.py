@@ -167,7 +167,7 @@ def refresh_slides(store: Store, cohort: str, slides: Sequence[SlideRow]) -> dic
 
     if files:
         change_slides(store, cohort, enter)
-    return {uri: f"add-slides would refuse it: {cause}" for uri, cause in failures.items()}
+    return {uri: cause.replace("--mpp", "`add-slides --mpp`") for uri, cause in failures.items()}
 
 
 def exclude_slides(store: Store, cohort: str, names: Sequence[str], reason: str | None) -> None:
