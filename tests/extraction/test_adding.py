@@ -144,6 +144,7 @@ def test_a_renamed_slide_keeps_all_that_was_said_of_it(lake, folder):
         ("name,patient\na.svs,p\n", "Name the column of slide files"),
         ("path,patient\na.svs,p\nb.svs,\n", "row 2 .* has no patient"),
         ("path,patient\na.svs,p\na.svs,q\n", "twice"),
+        pytest.param("path" + ",gene" * 1000 + "\na.svs" + ",1" * 1000, "give the table to add-labels", id="wide"),
         ("path,mpp\na.svs,40x\n", "must be µm/px"),
         ("path,mpp\na.svs,40\n", "no scanner's"),
         ("path,patient\nnowhere.svs,p\n", r"nowhere\.svs: the file is not there"),

@@ -67,7 +67,7 @@ def test_tables_may_give_one_column_different_types(lake, tmp_path, caplog, othe
     add_labels(lake, tmp_path, f"patient,v\nb,{other}\n", cohort="d")
     assert answer(lake, "SELECT v::DOUBLE FROM labels WHERE cohort = 'c'") == [(2,)]
     assert answer(lake, "SELECT v::TEXT FROM labels WHERE cohort = 'd'") == [(other or None,)]
-    assert ("so it is text in labels" in caplog.text) == said
+    assert ("are text in labels" in caplog.text) == said
 
 
 def test_the_identifier_is_found_by_its_values_but_never_guessed_among_numbers(lake, tmp_path):

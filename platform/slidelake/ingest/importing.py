@@ -172,7 +172,7 @@ class _Importer:
         known = self._known.get(file.stem) or self._by_stem.get(name)
         name = known["slide"] if known else name
         entry = self._contents.current.get((self._cohort, name)) if self._contents else None
-        folder = digest(os.path.realpath(file.parent))[:16]
+        folder = digest(remote.resolve(file.parent))[:16]
         from_same_folder = known is not None and _folders(known).get(self._options.extractor) == folder
 
         mpp = self._scale(listing, known or {})

@@ -49,7 +49,15 @@ def choose_id_column(table: UserTable, patients: Patients, name: str | None) -> 
 
 
 def _read_column(table: UserTable, name: str, patients: Patients) -> IdColumn:
-    identifiers = without_decimals(table.texts[name])
+    shown = _as_column(name, without_decimals(table.texts[name]), patients)
+    if any(shown.matches) or not pa.types.is_integer(table.columns[name].type):
+        return shown
+    # A workbook may show the number 1 as `001`, and the slides may be named either way.
+    numbers = _as_column(name, table.columns[name].cast(pa.string()).to_pylist(), patients)
+    return numbers if any(numbers.matches) else shown
+
+
+def _as_column(name: str, identifiers: list[str | None], patients: Patients) -> IdColumn:
     present = [text for text in identifiers if text]
     keyed_by = patients.keyed_by(name, present)
     meanings = dict(zip(present, patients.of_column(present, keyed_by), strict=True))

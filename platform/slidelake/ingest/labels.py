@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -16,11 +14,10 @@ from slidelake.ingest.label_rows import choose_id_column, choose_rows, purged_ro
 from slidelake.ingest.label_versions import choose_name, describe_changes
 from slidelake.settings import digest
 from slidelake.slides.files import printable
-from slidelake.sql.labels import mixed_columns
-from slidelake.sql.session import Session
+from slidelake.sql.labels import report_merge
 from slidelake.store.identity import Lookup, Patients
 from slidelake.store.purged import Purged
-from slidelake.store.sheets import Sheet, put_sheet, read_namesakes, read_sheets
+from slidelake.store.sheets import Sheet, put_sheet, read_namesakes
 from slidelake.store.store import Store
 from slidelake.tables.reader import read_table
 
@@ -48,7 +45,6 @@ def add_labels(
     replace: bool = False,
     overrule: bool = False,
 ) -> LabelsAdded:
-    """The table is stored last, so that a failure stores nothing."""
     require_cohort_name(cohort)
     place = remote.resolve(file)
     with remote.local_copy(place) as path:
@@ -67,61 +63,49 @@ def add_labels(
     columns = {"patient": pa.array(key.identifiers, pa.string()).take(kept)}
     columns |= table.take(kept).others({key.name}, reserved={"cohort", "patient"})
 
-    asked = name or printable(path.name) + (f" [{sheet.casefold()}]" if sheet else "")
-    origin = digest(place if remote.is_remote(place) else os.path.realpath(place))[:16]
-    new = Sheet(cohort, "labels", asked, pa.table(columns), overrule, key.keyed_by, origin)
-    stored = read_namesakes(store, cohort, asked)
-    if not name and not replace:
-        new = dataclasses.replace(new, source=choose_name(new, printable(place), stored, patients))
-    source, old = new.source, stored.get(new.source)
-    changes = describe_changes(old, new, patients) if old else []
-    outdated = [other.source for other in stored.values() if other is old or (replace and other.origin == origin)]
-    put_sheet(store, new, outdated)
-    if changes:
-        log.warning("Replaced the earlier %s: %s.", source, "; ".join(changes))
-    elif not old and source != asked:
-        log.warning(
-            "%s has a %s from another folder, so this one is kept beside it, as %s. If it was to take the other's "
-            "place, add it again with --replace.",
-            cohort,
-            asked,
-            source,
-        )
-
-    _warn_of_mixed_types(store, columns)
+    source = name or printable(path.name) + (f" [{sheet.casefold()}]" if sheet else "")
+    new = Sheet(cohort, "labels", source, pa.table(columns), overrule, key.keyed_by, digest(place)[:16])
+    source, disputed = _store(store, new, printable(place), patients, named=bool(name), replace=replace)
 
     listed = {key.patients[at] or f"slide {key.identifiers[at]}" for at in kept}
-    disputes = Session(store).sql(
-        'SELECT "column", patient, "values" FROM disputes WHERE cohort = $cohort AND list_contains(sources, $source)',
-        {"cohort": cohort, "source": source},
-    )
-    relevant = [row for row in disputes.fetchall() if row[1] in patients.names or not patients.names]
     added = LabelsAdded(
         id_column=key.name,
         matched=len(listed & patients.names),
         without_row=sorted(patients.names - listed),
         not_in_cohort=sorted(listed - patients.names),
-        disputed=dict(Counter(column for column, *_ in relevant)),
+        disputed=disputed,
     )
-    _report(
-        added,
-        source,
-        cohort,
-        {column: f"{patient} has {some(values, 2)}" for column, patient, values in relevant},
-    )
+    _report(added, source, cohort)
     return added
 
 
-def _warn_of_mixed_types(store: Store, columns: Collection[str]) -> None:
-    """`labels` has one column of each name, so words in one table turn another's numbers into text."""
-    mixed = mixed_columns(read_sheets(store, "labels"))
-    for column in columns:
-        if kinds := mixed.get(column.casefold()):
-            where = " and ".join(f"{kind} in {sheet.source} of {sheet.cohort}" for kind, sheet in kinds.items())
-            log.warning("%s holds %s, so it is text in labels. Use TRY_CAST, or rename one.", column, where)
+def _store(
+    store: Store, new: Sheet, place: str, patients: Patients, *, named: bool, replace: bool
+) -> tuple[str, dict[str, int]]:
+    """Returns the table's name in the lake, and its disputes. It is stored last, so that a failure stores nothing."""
+    asked = new.source
+    stored = read_namesakes(store, new.cohort, asked)
+    if not named and not replace:
+        new = dataclasses.replace(new, source=choose_name(new, place, stored, patients))
+    old = stored.get(new.source)
+    changes = describe_changes(old, new, patients) if old else []
+    disputed = report_merge(store, new)
+    outdated = [other.source for other in stored.values() if other is old or (replace and other.origin == new.origin)]
+    put_sheet(store, new, outdated)
+    if changes:
+        log.warning("Replaced the earlier %s: %s.", new.source, "; ".join(changes))
+    elif not old and new.source != asked:
+        log.warning(
+            "%s has a %s from another folder, so this one is kept beside it, as %s. If it was to take the other's "
+            "place, add it again with --replace.",
+            new.cohort,
+            asked,
+            new.source,
+        )
+    return new.source, disputed
 
 
-def _report(added: LabelsAdded, source: str, cohort: str, examples: dict[str, str]) -> None:
+def _report(added: LabelsAdded, source: str, cohort: str) -> None:
     total = added.matched + len(added.without_row)
     if not total:
         log.warning("%s is stored, but %s has no slides yet. Check the cohort's name.", source, cohort)
@@ -139,11 +123,3 @@ def _report(added: LabelsAdded, source: str, cohort: str, examples: dict[str, st
             tell("In the cohort, but not in the table: %s.", some(added.without_row))
         if added.not_in_cohort:
             tell("In the table, but not in the cohort: %s.", some(added.not_in_cohort))
-    if added.disputed:
-        lines = [
-            f"  {column}: {counted(count, 'patient')} ({examples[column]})" for column, count in added.disputed.items()
-        ]
-        log.warning(
-            "Rows disagree, so these values are NULL in labels; see the disputes relation.\n%s",
-            "\n".join(lines),
-        )

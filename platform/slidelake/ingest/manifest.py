@@ -22,6 +22,8 @@ _PATIENT = ("patient", "patient_id", "case_id", "case", "subject", "subject_id")
 _DESCRIPTIONS = ("sample_type", "preparation", "site")
 _TISSUE = ("tissue_type", "specimen_type")  # GDC's and TCIA's, which may also hold words such as `biopsy`
 
+_MAX_COLUMNS = 1_000  # each is a column of `slides`, which most queries read
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -38,6 +40,11 @@ class Listing:
 
 def read_manifest(path: Path, sheet: str | None, encoding: str | None) -> list[Listing]:
     table = read_table(path, sheet, encoding=encoding)
+    if len(table.columns) > _MAX_COLUMNS:
+        raise InputError(
+            f"{path} has {len(table.columns):,} columns, and a manifest may have {_MAX_COLUMNS:,}. "
+            "Keep those that describe slides, and give the table to add-labels."
+        )
     file = table.require(*_FILE, remedy="Name the column of slide files `path`.")
     patient, mpp = table.find(*_PATIENT), table.find("mpp")
     rows = _rows_of_slides(table, file, patient)

@@ -67,15 +67,17 @@ def read_namesakes(store: Store, cohort: str, name: str) -> dict[str, Sheet]:
 
 def put_sheet(store: Store, sheet: Sheet, instead_of: Collection[str] | None = None) -> None:
     """Add a table, in place of the cohort's tables of these names: by default, of its own."""
-    table, row = store["sheets"], encode(sheet)
-    own = (pc.field("cohort") == sheet.cohort) & (pc.field("kind") == sheet.kind)
-    replaced = pa.array([sheet.source] if instead_of is None else instead_of, pa.string())
+    table, encoded = store["sheets"], encode(sheet)
+    replaced = [sheet.source] if instead_of is None else instead_of
 
     def put(rows: pa.Table) -> pa.Table:
-        kept = rows.filter(~(own & pc.field("source").isin(replaced)))
-        if kept.filter(own & (pc.field("source") == sheet.source)).num_rows:
+        stored = {(row["cohort"], row["kind"], row["source"]): row for row in rows.to_pylist()}
+        if (sheet.cohort, sheet.kind, sheet.source) in stored and sheet.source not in replaced:
             raise SlidelakeError(f"Another job has just added a table named {sheet.source}. Run this again.")
-        return pa.concat_tables([kept, table.rows([row])])
+        for source in set(replaced) - {sheet.source}:
+            stored.pop((sheet.cohort, sheet.kind, source), None)
+        stored[sheet.cohort, sheet.kind, sheet.source] = encoded  # in its old place, which decides words' spelling
+        return table.rows(stored.values())
 
     table.change(put)
 
