@@ -1,7 +1,6 @@
 """A run in MLflow: an experiment per study, a parent run per configuration, and a child run per fit."""
 
 import json
-import logging
 import re
 import shutil
 import tempfile
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
-import sqlalchemy.exc
 from mlflow.entities import Metric, Param, ViewType
 from mlflow.store.artifact.utils.models import get_model_name_and_version
 
@@ -24,6 +22,7 @@ from slidelake.store import runs
 from slidelake.store.store import Store
 from slidelake.tracking import database, view
 from slidelake.tracking.attempts import new_attempt, was_cut_short
+from slidelake.tracking.client import connected, open_experiment, runs_tagged, set_tag, unless_done_already
 from slidelake.tracking.server import Server
 from slidelake.tracking.summary import run_summary
 
@@ -34,24 +33,10 @@ _LONGEST_ATTEMPT_MS = 24 * 3600 * 1000
 _SUMMARY_SUFFIX = {"pooled": "", "median": "_median_of_fits"}
 
 
-@contextmanager
-def connected(server: Server, advice: str = "The lake has lost nothing; try again.") -> Iterator[mlflow.MlflowClient]:
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    try:
-        if server.file:
-            database.create(server.file)
-        if server.folder:
-            database.follow_lake(server.folder)
-        yield mlflow.MlflowClient(server.uri)
-    except (mlflow.MlflowException, sqlalchemy.exc.SQLAlchemyError) as error:
-        cause = str(error).splitlines()[0].replace(server.uri, server.shown)[:300].rstrip(".")
-        raise SlidelakeError(f"MLflow at {server.shown} failed: {cause}. {advice}") from None
-
-
 def log_run(server: Server, store: Store, results: Results, report: str) -> None:
     """Configurations that are there already, with the same fits and numbers, are not logged again."""
     with connected(server) as client, new_attempt() as attempt:
-        experiment = _experiment(client, server, results.run.study)
+        experiment = open_experiment(client, server, results.run.study)
         _delete_abandoned(client, experiment)
         book = _Logbook(client, experiment, store, results, attempt)
         parents = book.log_configurations()
@@ -59,7 +44,7 @@ def log_run(server: Server, store: Store, results: Results, report: str) -> None
             population: parents[population, described["best"]] for population, described in results.populations.items()
         }
         for population, winner in best.items():
-            client.set_tag(winner, _FILES, results.run.id)  # first, so that a purge finds even half of them
+            set_tag(client.set_tag, winner, _FILES, results.run.id)  # first, so that a purge finds even half of them
             with book.folder(winner) as folder:
                 (folder / "report.html").write_text(report, "utf-8")
                 (folder / "run.json").write_text(json.dumps(run_summary(results.run), indent=1))
@@ -67,7 +52,7 @@ def log_run(server: Server, store: Store, results: Results, report: str) -> None
         book.mark(view.CURRENT, parents.values())
         book.mark(view.BEST, best.values())
         for key, value in view.view_tags(*_leading_columns(results)).items():
-            client.set_experiment_tag(experiment, key, value)
+            set_tag(client.set_experiment_tag, experiment, key, value)
 
 
 def _leading_columns(results: Results) -> tuple[list[str], list[str]]:
@@ -79,42 +64,11 @@ def _leading_columns(results: Results) -> tuple[list[str], list[str]]:
     return [main, f"{main}_low", f"{main}_high", *external], list(dict.fromkeys(settings))
 
 
-@contextmanager
-def _unless_done_already(error_code: str) -> Iterator[None]:
-    """Another run of the study may take the same step at the same moment."""
-    try:
-        yield
-    except mlflow.MlflowException as error:
-        if error.error_code != error_code:
-            raise
-
-
-def _experiment(client: mlflow.MlflowClient, server: Server, name: str) -> str:
-    if client.get_experiment_by_name(name) is None:
-        location = server.artifacts(name)
-        with _unless_done_already("RESOURCE_ALREADY_EXISTS"):
-            client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
-    experiment: Any = client.get_experiment_by_name(name)
-    if experiment.lifecycle_stage != "active":
-        client.restore_experiment(experiment.experiment_id)
-    return str(experiment.experiment_id)
-
-
-def _search(
-    client: mlflow.MlflowClient, experiment: str, tag: str = _RUN, kinds: int = ViewType.ACTIVE_ONLY
-) -> Iterator[Any]:
-    """The runs that have a tag, oldest first, so that new ones do not shift the pages."""
-    token = None
-    while True:
-        page = client.search_runs([experiment], f"tags.`{tag}` != ''", kinds, order_by=["start_time"], page_token=token)
-        yield from page
-        if not (token := page.token):
-            return
-
-
 def _delete_with_children(client: mlflow.MlflowClient, experiment: str, parents: Collection[str]) -> None:
     if parents:
-        children = [run.info.run_id for run in _search(client, experiment) if run.data.tags.get(_PARENT) in parents]
+        children = [
+            run.info.run_id for run in runs_tagged(client, experiment, _RUN) if run.data.tags.get(_PARENT) in parents
+        ]
         for run in [*children, *parents]:
             client.delete_run(run)
 
@@ -122,7 +76,7 @@ def _delete_with_children(client: mlflow.MlflowClient, experiment: str, parents:
 def _delete_abandoned(client: mlflow.MlflowClient, experiment: str) -> None:
     """What interrupted attempts left. Other unfinished runs may be another process's, which is still writing them."""
     long_ago = 1000 * time.time() - _LONGEST_ATTEMPT_MS
-    unfinished = [run for run in _search(client, experiment, _KEY) if run.info.status != "FINISHED"]
+    unfinished = [run for run in runs_tagged(client, experiment, _KEY) if run.info.status != "FINISHED"]
     abandoned = {
         run.info.run_id
         for run in unfinished
@@ -162,7 +116,7 @@ class _Logbook:
 
     def _finished_parents(self) -> dict[str, str]:
         """By key, the one that finished first."""
-        finished = [run for run in _search(self._client, self._experiment, _KEY) if run.info.status == "FINISHED"]
+        finished = [run for run in runs_tagged(self._client, self._experiment, _KEY) if run.info.status == "FINISHED"]
         finished.sort(key=lambda run: (run.info.end_time, run.info.run_id), reverse=True)
         return {run.data.tags[_KEY]: run.info.run_id for run in finished}
 
@@ -201,12 +155,12 @@ class _Logbook:
 
     def mark(self, tag: str, marked: Collection[str]) -> None:
         """Give these runs the tag, and take it from all others."""
-        had = {run.info.run_id for run in _search(self._client, self._experiment, tag) if _KEY in run.data.tags}
+        had = {run.info.run_id for run in runs_tagged(self._client, self._experiment, tag) if _KEY in run.data.tags}
         for run in had.difference(marked):
-            with _unless_done_already("RESOURCE_DOES_NOT_EXIST"):
+            with unless_done_already("RESOURCE_DOES_NOT_EXIST"):
                 self._client.delete_tag(run, tag)
         for run in set(marked) - had:
-            self._client.set_tag(run, tag, "true")
+            set_tag(self._client.set_tag, run, tag, "true")
 
     def _start(self, name: str, settings: dict[str, Any], tags: dict[str, str], series: dict[str, list[float]]) -> str:
         run = self._client.create_run(self._experiment, tags=tags | {_RUN: self._results.run.id}, run_name=name)
@@ -258,7 +212,7 @@ def forget_runs(server: Server, forgotten: Collection[runs.Run]) -> None:
     with connected(server) as client:
         for study in {run.study for run in forgotten}:
             experiment = client.get_experiment_by_name(study)
-            for it in list(_search(client, experiment.experiment_id, kinds=ViewType.ALL)) if experiment else ():
+            for it in list(runs_tagged(client, experiment.experiment_id, _RUN, ViewType.ALL)) if experiment else ():
                 if ids & {it.data.tags[_RUN], it.data.tags.get(_FILES)}:
                     client.delete_run(it.info.run_id)
                     if server.folder:
