@@ -11,6 +11,7 @@ import mlflow
 import numpy as np
 import pytest
 import safetensors.torch
+import sqlalchemy
 
 import slidelake
 from slidelake.errors import InputError, SlidelakeError
@@ -152,6 +153,24 @@ def test_a_run_that_logs_while_another_does_deletes_none_of_its_runs(copy, monke
     [(latest,)] = copy.sql("SELECT run FROM runs WHERE latest").fetchall()
     assert best_run(copy).data.tags["slidelake.files"] == latest
     assert Path(results.report).read_text() == f"<p>{latest}</p>"
+
+
+def test_a_tag_that_another_run_sets_at_the_same_moment_is_no_failure(copy):
+    def insert_first(connection, cursor, statement, values, *_):
+        if statement.startswith("INSERT INTO tags") and values[0] == "current":
+            with closing(sqlite3.connect(Path(copy.uri, "mlflow", "mlflow.db"))) as database, database:
+                raced.append(database.execute(statement, values).rowcount)
+
+    raced = []
+    client_of(copy).delete_tag(best_run(copy).info.run_id, "current")
+    shutil.rmtree(Path(copy.uri, "mlflow", ".logged"))
+    sqlalchemy.event.listen(sqlalchemy.Engine, "before_cursor_execute", insert_first)
+    try:
+        copy.run(STUDY)
+    finally:
+        sqlalchemy.event.remove(sqlalchemy.Engine, "before_cursor_execute", insert_first)
+    assert raced == [1]
+    assert len(search(copy, "tags.current = 'true'")) == len(NAMES)
 
 
 def test_another_machine_s_unfinished_runs_are_left_for_a_day(copy):
