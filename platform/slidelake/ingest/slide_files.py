@@ -86,7 +86,7 @@ def is_untouched(row: SlideRow) -> bool:
     """Whether a slide's file is there, with the size and modification time that were recorded."""
     try:
         return files.stamp(row["uri"]) == row["stamp"]
-    except SlideError:
+    except (SlideError, PermissionError):
         return False
 
 

@@ -68,9 +68,15 @@ def add_slides(
         )
     counts["purged"] = len(listed) - len(listings)
     intake.report(entry.changes, counts["purged"])
-    if read_whole:
-        record_whole_digests(store, cohort, entry.rows.values())
-    refuse(unlocated | unreadable | entry.failures, total=len(listed) + len(unlocated), what="slides were refused")
+    failures = unlocated | unreadable | entry.failures
+    try:
+        if read_whole:
+            record_whole_digests(store, cohort, entry.rows.values())
+    except KeyboardInterrupt:
+        if failures:
+            log.warning("Refused %s: %s. Add one again to see why.", counted(len(failures), "slide"), some(failures))
+        raise
+    refuse(failures, total=len(listed) + len(unlocated), what="slides were refused")
     return dict(+counts)
 
 

@@ -49,7 +49,7 @@ def require_utf8(path: str) -> None:
 
 
 def dicom_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[!.]*.[dD][cC][mM]"))
+    return sorted(file for file in folder.iterdir() if file.suffix.lower() == ".dcm" and not file.name.startswith("."))
 
 
 def stamp(uri: str) -> str:
