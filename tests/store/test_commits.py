@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 import slidelake
 from slidelake.errors import InputError
+from slidelake.store.history import former_slides
 from slidelake.store.store import Store, StoredExtractor
+from slidelake.store.table import Table
 from tests.store.filling import DIM, METHOD, assert_holds, enter, fill, race, rows_of, stored, vectors_of
 
 
@@ -147,3 +149,28 @@ def test_vectors_follow_a_slide_to_its_new_patient(lake, gathered):
     enter(fill(lake.uri, ["p1_a", "p2_a"], gathered=gathered), ["p1_a"], patient="p2")
     assert_holds(lake, ["p1_a", "p2_a"])
     np.testing.assert_array_equal(plain_rows(lake)["patient"], ["p2"] * 10)
+
+
+def test_writers_that_race_to_make_a_table_lose_no_row(tmp_path):
+    gate, schema = threading.Barrier(4), pa.schema({"writer": pa.int64()})
+
+    def write(number, writer):
+        table = Table(str(tmp_path), f"table{number}", schema)
+        gate.wait()
+        table.create(table.rows([{"writer": -1}] * (number % 2)))
+        table.append(table.rows([{"writer": writer}]))
+
+    with ThreadPoolExecutor(4) as threads:
+        for number in range(16):
+            list(threads.map(write, [number] * 4, range(4)))
+            table = Table(str(tmp_path), f"table{number}", schema)
+            assert sorted(table.read()["writer"].to_pylist()) == [-1] * (number % 2) + [0, 1, 2, 3]
+            assert table.open().version == 5  # it was made once
+
+
+def test_writers_that_race_to_change_slides_are_all_on_record(lake):
+    slides = [f"p{number}_a" for number in range(4)]
+    fill(lake.uri, slides)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda slide: enter(Store(lake.uri), [slide], revision=7), slides))
+    assert sorted(state.slide for state in former_slides(Store(lake.uri))) == slides

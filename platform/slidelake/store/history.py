@@ -44,9 +44,11 @@ def change_catalogue(store: Store, edit: Callable[[pa.Table], pa.Table]) -> None
         return edited
 
     def record(rows: pa.Table) -> pa.Table:
-        return _as_rows(store, [state for state in slide_states(rows) + before if state not in after])
+        current = set(current_slides(store))  # another writer may have changed them again
+        return _as_rows(store, [state for state in dict.fromkeys(slide_states(rows) + ended) if state not in current])
 
     store["slides"].change(edit_and_note)
+    ended = [state for state in before if state not in after]
     if after != set(before):  # second, so that a job that is killed in between makes nothing droppable
         store["former_slides"].change(record)
     store.follow_patients()

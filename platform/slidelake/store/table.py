@@ -59,10 +59,13 @@ class Table:
         """Open the table, making it first if need be, with any `rows`."""
         if (dataset := self.open()) is None:
             self._require_writable()
-            rows = rows or self.schema.empty_table()
+            options = remote.lance_options(self.uri)
             try:
-                lance.write_dataset(rows, self.uri, mode="create", storage_options=remote.lance_options(self.uri))
-            except OSError:
+                fragments = write_fragments(rows, self.uri, mode="create", storage_options=options) if rows else []
+                # `write_dataset` would try again after losing a race, and empty the winner's table.
+                first = lance.LanceOperation.Overwrite(self.schema, fragments)
+                lance.LanceDataset.commit(self.uri, first, read_version=0, max_retries=0, storage_options=options)
+            except (OSError, CommitConflictError):
                 if self.open() is None:  # otherwise another writer made it first
                     raise
             dataset = self.open()
