@@ -55,6 +55,7 @@ def purge(store: Store, selection: Selection) -> None:
     for name in ("clusters", "patch_scores", "fits", "runs", "predictions"):
         upkeep.merge_fragments(store[name])
     for extractor in store.extractors().values():
+        upkeep.drop_replaced(store, extractor)  # a file of theirs may once have stood in another slide's place
         contents = store.contents(extractor)
         upkeep.repack(contents, index=contents.dataset.has_index)  # an index holds a compressed copy of each vector
     # Late, as a purge that is interrupted finds the patient's other names there when it is run again.

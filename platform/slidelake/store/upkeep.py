@@ -25,7 +25,7 @@ def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
     history.begin_history(store)
     store.follow_patients()
     for extractor in store.extractors().values():
-        _drop_replaced(store, extractor)
+        drop_replaced(store, extractor)
         repack(store.contents(extractor), index=index)
     if not grace:  # nothing is running, so a snapshot with no run is one that a killed run left
         store.release(but=[run.record["snapshot"] for run in read_runs(store)])
@@ -37,7 +37,7 @@ def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
     return before - _size(store)
 
 
-def _drop_replaced(store: Store, extractor: StoredExtractor) -> None:
+def drop_replaced(store: Store, extractor: StoredExtractor) -> None:
     replaced, orphans = history.unused_vectors(store, extractor)
     store.vectors(extractor).commit(
         drop=[entry.key for entry in replaced],
