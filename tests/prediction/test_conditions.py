@@ -10,6 +10,7 @@ TRAINING = [
     ("TCGA-A1-A0SD", "TCGA-A1-A0SD-01Z-DX1", "/data/baker/two.svs", "HE", 0.5),
     ("O'Müller", "HE", None, "HE", 0.25),
     ("1007", "1007-01A-TS1", None, "ER", 2),
+    ("normal", "normal", None, "HE", 0.5),
     ("2", "2-01A-TS1", None, "ER", 2),
 ]
 NEW = [("3001", "3001-01Z-DX1", "/new/a.svs", "HE", 0.5), ("3002", "3002-01A-IHC", "/new/b.svs", "ER", 4.0)]
@@ -36,7 +37,11 @@ def chosen(condition):
         ("patient NOT IN (SELECT patient FROM slides WHERE stain = 'ER' OR slide = $$1007-01A-TS1$$)", ["1007"]),
         ("patient NOT IN (VALUES ('TCGA-A1-A0SB'))", ["A0SB"]),
         ("CASE WHEN patient = E'TCGA-A1-A0SB' THEN false ELSE stain = 'HE' END", ["A0SB"]),
-        ("stain <> 'tcga-a1-a0sb'", ["a0sb"]),
+        ("stain NOT LIKE '%tcga-a1-a0sb%'", ["a0sb"]),
+        ("len(list_filter(['TCGA-A1-A0SB', NULL], lambda name: name = patient)) = 0", ["A0SB"]),
+        ("patient COLLATE nocase NOT BETWEEN 'TCGA-A1-A0SB' AND 'TCGA-A1-A0SD' AND mpp < 1e1", ["A0S"]),
+        ("(patient, mpp) <> ('TCGA-A1-A0SB', 0.5) AND current_date > DATE '2020-01-01'", ["A0SB"]),
+        ("slide <> 'TCGA-A1-' || 'A0SB-01Z-DX1'", ["A0SB"]),
         ("stain = 'HE' -- TCGA-A1-A0SB has no cancer", ["A0SB"]),
         ("/* nor has Ames */ stain = 'HE'", ["Ames"]),
     ],

@@ -12,6 +12,7 @@ Node = dict[str, Any]
 
 _WITHHELD = {"text": "(name withheld)", "number": "-1"}
 _NAME_COLUMNS = {"patient", "slide", "uri"}
+_NAMELESS_COLUMNS = {"cohort", "sample_type", "preparation", "site", "extractor"}
 _LOGIC = {"CONJUNCTION_AND", "CONJUNCTION_OR", "OPERATOR_NOT", "CASE_EXPR"}
 _WILDCARDS = re.compile(r"[%_*?|^$.+\\()\[\]{}]")
 
@@ -30,20 +31,23 @@ class Names:
     def has_number(self, digits: str) -> bool:
         return digits.lstrip("0") in self._numbers
 
-    def is_patient(self, text: str) -> bool:
+    def has_patient_in(self, text: str) -> bool:
         """A bare number proves nothing."""
-        return text.casefold() in self._by_patient and not text.isdigit()
+        return any(_holds(text, name) for name in self._by_patient if not name.isdigit())
 
-    def occur_in(self, text: str) -> bool:
-        text = text.casefold()
-        return text in self._all or any(
-            name in text and re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", text) for name in self._all
-        )
+    def has_any_in(self, text: str) -> bool:
+        return text.casefold() in self._all or any(_holds(text, name) for name in self._all)
 
     def count_patients(self, part: str) -> int:
         """Those who have this text in one of their names."""
         part = part.casefold()
         return sum(any(part in name for name in own) for own in self._by_patient.values())
+
+
+def _holds(text: str, name: str) -> bool:
+    """As a word of its own."""
+    text = text.casefold()
+    return name in text and bool(re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", text))
 
 
 def without_names(condition: str, names: Names) -> tuple[str, int]:
@@ -66,6 +70,8 @@ def without_names(condition: str, names: Names) -> tuple[str, int]:
 def _naming_literals(test: Node, names: Names) -> Iterator[Node]:
     nodes = list(_nodes(test))
     columns = {node["column_names"][-1].lower() for node in nodes if node.get("class") == "COLUMN_REF"}
+    if columns and columns <= _NAMELESS_COLUMNS:  # even if a file made someone the patient `normal`
+        return
     calls = [node for node in nodes if node.get("class") == "FUNCTION" and node["function_name"] != "list_value"]
     # The 2 of `split_part(slide, '-', 2)` is not patient 2.
     arguments = {id(argument["expression"]) for call in calls for argument in call["arguments"]}
@@ -73,7 +79,7 @@ def _naming_literals(test: Node, names: Names) -> Iterator[Node]:
         if node.get("class") != "CONSTANT" or not (text := node["literal"].get("text")):
             continue
         if columns.isdisjoint(_NAME_COLUMNS):
-            is_name = names.is_patient(text)
+            is_name = names.has_patient_in(text)
         elif node["literal"]["kind"] != "STRING":
             is_name = id(node) not in arguments and names.has_number(text)
         else:
@@ -84,7 +90,7 @@ def _naming_literals(test: Node, names: Names) -> Iterator[Node]:
 
 def _singles_out(text: str, names: Names, *, is_pattern: bool) -> bool:
     """`%-DX1` describes a kind of slide. Plain text that matches nobody is a name that the lake does not know."""
-    if names.occur_in(text):
+    if names.has_any_in(text):
         return True
     if not is_pattern:
         return names.count_patients(text) <= 1
