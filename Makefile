@@ -11,7 +11,7 @@ test: quick
 	$(BIN)/pytest -m "ray and not long"
 
 quick: .venv/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not ray" --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not ray and not long" --numprocesses 2 --dist loadfile
 
 long: .venv/.installed
 	$(BIN)/pytest -m long
