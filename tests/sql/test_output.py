@@ -79,5 +79,14 @@ def test_a_query_that_fails_midway_leaves_the_file_as_it_was(cli, tmp_path):
     assert [path.read_text() for path in tmp_path.glob("*.csv")] == ["earlier"]
 
 
+@pytest.mark.parametrize("query", ["FROM embeddings_e", "FROM patches WHERE x > 0", "FROM means_e"])
+def test_a_lost_file_is_not_called_the_querys_fault(cli, tmp_path, query):
+    fill(tmp_path / "lake", ["p2_a"])
+    for file in (tmp_path / "lake" / "embeddings_e.lance" / "data").iterdir():
+        file.unlink()
+    status, _, messages = cli("sql", query)
+    assert (status, "cannot be read" in messages, "Traceback" in messages) == (1, True, False)
+
+
 def test_queries_are_listed(cli):
     assert "leaderboard study=… [metric=…]" in cli("query").out

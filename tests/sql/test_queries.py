@@ -152,6 +152,9 @@ def test_a_users_own_file(known, tmp_path):
     file.write_text("SELEC")
     with pytest.raises(InputError, match=r"mine\.sql failed"):
         known.query(str(file))
+    file.write_text("SELECT 'Köln'", encoding="cp1252")
+    with pytest.raises(InputError, match="not UTF-8"):
+        known.query(str(file))
 
 
 @pytest.mark.parametrize(

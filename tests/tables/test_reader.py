@@ -76,7 +76,7 @@ def test_a_column_takes_the_type_that_all_its_values_have(tmp_path, cells, value
 
 @pytest.mark.parametrize(
     ("cells", "doubt"),
-    [(["1,234", "2"], "could be"), (["01/02/2020", "03/04/2020"], "day or month"), ([*"12345", ">89"], "not a number")],
+    [(["1,234", "2"], "could be"), (["01/02/2020", "03/04/2020"], "day or month"), ([*"12", ">89"], "not a number")],
 )
 def test_what_is_ambiguous_stays_text_and_says_why(tmp_path, cells, doubt):
     table = read(tmp_path, "id\tv\n" + "".join(f"p\t{cell}\n" for cell in cells))
@@ -148,10 +148,21 @@ def workbook(path, rows, formats=(), corner=(1, 1)):
 
 
 def test_a_workbooks_numbers_keep_every_digit(tmp_path):
-    values = [1.3e-11, 0.1234567890123, -2.5e-300, 2.001, 3]
+    values = [1.3e-11, 0.1234567890123, -2.5e-300, 2.001, 3, 1e20]
     rows = [["id", "p", "note"], *([f"{at:03}", value, "1,4"] for at, value in enumerate(values))]
     read_back = columns(workbook(tmp_path / "t.xlsx", rows))
     assert (read_back["p"], read_back["id"][:2]) == (values, ["000", "001"])
+
+
+def test_a_workbooks_true_numbers_follow_no_decimal_mark_but_its_texts_do(tmp_path):
+    rows = [["true", "typed", "count"], [2.001, "1,4", "1.234"], [3, "2,5", "7"]]
+    table = workbook(tmp_path / "t.xlsx", rows)
+    assert columns(table) == {"true": [2.001, 3], "typed": [1.4, 2.5], "count": ["1.234", "7"]}
+    assert "could be 1.234 or 1234" in table.doubts["count"]
+
+
+def test_a_column_is_read_again_without_a_row_of_units(tmp_path):
+    assert columns(tabbed(tmp_path, size=["cm", "2.5"]).take([1]))["size"] == [2.5]
 
 
 @pytest.mark.parametrize("corner", [(1, 1), (4, 3)])

@@ -73,10 +73,12 @@ def _standard_output() -> Iterator[Any]:
 
 
 def _batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    from slidelake.sql.failure import failure
+
     try:
         yield from reader
     except OSError as error:  # how Arrow passes on DuckDB's errors
-        raise InputError(f"The query failed. {error}") from None
+        raise failure(error) from None
 
 
 def _write_parquet(schema: pa.Schema, batches: Iterator[pa.RecordBatch], file: Any) -> None:

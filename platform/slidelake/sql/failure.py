@@ -1,11 +1,22 @@
 """DuckDB's errors, as a user should see them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import duckdb
 
 from slidelake.errors import InputError
+from slidelake.store.table import cause_of
+
+_FROM_STORE = re.compile(r"(\.lance cannot be read|External error): (?P<cause>.*?)(\. Detail: |$)", re.MULTILINE)
+
+
+def failure(error: Exception, source: str = "The query") -> Exception:
+    """A scan that fails in the store is no fault of the query's."""
+    if found := _FROM_STORE.search(str(error)):
+        return OSError(f"The lake cannot be read: {cause_of(OSError(found['cause']))}")
+    return InputError(f"{source} failed. {error}")
 
 
 @contextmanager
@@ -13,6 +24,6 @@ def sql_errors(source: str = "The query") -> Iterator[None]:
     try:
         yield
     except duckdb.Error as error:
-        raise InputError(f"{source} failed. {error}") from None
+        raise failure(error, source) from None
     except UnicodeEncodeError:  # how Python passes on a command line's bytes that are not UTF-8
         raise InputError(f"{source} is not UTF-8. Type its accented letters again, in a UTF-8 terminal.") from None

@@ -138,13 +138,3 @@ def _listed(columns: dict[str, str]) -> str:
     lines = [f"  {name}: {text}" for name, text in columns.items()]
     more = len(lines) - _REPORTED_COLUMNS
     return "\n".join(lines[:_REPORTED_COLUMNS] + ([f"  and {counted(more, 'more column')}"] if more > 0 else []))
-
-
-def mixed_columns(sheets: list[Sheet]) -> dict[str, dict[str, Sheet]]:
-    """The columns that tables give as different kinds of value, and that are therefore text, with a table of each."""
-    kinds: dict[str, dict[str, Sheet]] = {}
-    for sheet in sheets:
-        for field in sheet.rows.schema:
-            if not pa.types.is_null(field.type):
-                kinds.setdefault(field.name.casefold(), {})[kind_of(field.type)] = sheet
-    return {name: own for name, own in kinds.items() if len(own) > 1}

@@ -52,7 +52,10 @@ def queries() -> dict[str, Query]:
 def find_query(name: str) -> Query:
     """A query of the library, or the user's own `.sql` file."""
     if name.endswith(".sql") and Path(name).is_file():
-        return Query(name, Path(name).read_text("utf-8-sig", errors="replace"))
+        try:
+            return Query(name, Path(name).read_text("utf-8-sig"))
+        except UnicodeDecodeError:  # a letter that is read wrongly would match nothing, silently
+            raise InputError(f"{name} is not UTF-8. Save it as UTF-8.") from None
     if (key := name.removesuffix(".sql").replace("-", "_")) not in (known := queries()):
         raise unknown("query", name, known)
     return known[key]

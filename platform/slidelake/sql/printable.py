@@ -24,8 +24,8 @@ def _printable_type(type: DuckDBPyType) -> DuckDBPyType:
     if type.id not in ("list", "array", "struct", "tuple", "map"):
         return type
     # An array's children include its length, and a tuple's have no names.
-    members = enumerate((child for child in type.children if isinstance(child[1], DuckDBPyType)), 1)
-    given = {name or f"element{number}": member for number, (name, member) in members}
+    children = enumerate(type.children, 1)
+    given = {name or f"element{at}": member for at, (name, member) in children if isinstance(member, DuckDBPyType)}
     wanted = {name: _printable_type(member) for name, member in given.items()}
     if wanted == given:
         return type

@@ -22,7 +22,7 @@ from slidelake.store.runs import latest_run
 from slidelake.store.store import Store
 
 _LISTS_RELATIONS = ("show", "information_schema", "duckdb_views", "duckdb_columns")
-_SHOW_TABLES = re.compile(r"\s*show\s+(all\s+)?tables[\s;]*", re.IGNORECASE)
+_SHOW_TABLES = re.compile(r"\s*show\s+(?P<all>all\s+)?tables[\s;]*", re.IGNORECASE)
 _WORD = re.compile(rb"\w+|\S")
 _EXPLAIN = re.compile(r"explain (analy[sz]e )?")
 _QUERY = re.compile(r"pivot|select|from|with|\(")
@@ -59,6 +59,9 @@ class Session:
     def sql(self, text: str, parameters: Mapping[str, Any] | None = None) -> duckdb.DuckDBPyRelation:
         with sql_errors():
             self._require_reading(text)
+            if (listing := _SHOW_TABLES.fullmatch(text)) and not listing["all"]:  # names need no definitions
+                names = sorted([*relations(self._store), "labels"])
+                return self._connection.sql("SELECT unnest($names) AS name", params={"names": names})
             # A parameter may itself be SQL, for DuckDB's `query` function.
             texts = [value for value in (parameters or {}).values() if isinstance(value, str)]
             words = " ".join([text, *texts])
@@ -71,7 +74,7 @@ class Session:
                 self._searches = True
                 define_nearest(self._connection, self._store, lambda sql: Session(self._store).sql(sql))
             result = self._connection.sql(text, params=parameters or None)
-            return result.filter("name[1] <> '_'") if _SHOW_TABLES.fullmatch(text) else result  # hides our own views
+            return result.filter("name[1] <> '_'") if listing else result  # hides our own views
 
     def query(self, name: str, /, **arguments: Any) -> duckdb.DuckDBPyRelation:
         """Run a file from `queries/`.

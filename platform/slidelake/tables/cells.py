@@ -25,21 +25,23 @@ Row = list[str]
 class Cells:
     header: Row
     columns: list[pa.Array]
+    numeric: set[int]
     padded: set[int]
-    """The columns whose leading zeros come from a workbook's number format."""
+    """Of a workbook: the columns that hold true numbers, and those whose leading zeros come from a format."""
 
 
 def read_cells(path: Path, sheet: str | None, encoding: str | None) -> Cells:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MB. Keep the columns and rows that you need.")
     if path.suffix.lower() in EXCEL_SUFFIXES:
-        from slidelake.tables.workbook import workbook_rows
+        from slidelake.tables.workbook import read_worksheet
 
-        lines, padded = workbook_rows(path, sheet)
+        worksheet = read_worksheet(path, sheet)
+        lines, numeric, padded = worksheet.rows, worksheet.numeric, worksheet.padded
     else:
         from slidelake.tables.text import text_rows
 
-        lines, padded = text_rows(path, encoding), set()
+        lines, numeric, padded = text_rows(path, encoding), set(), set()
     rows = _filled(lines, path)
     sample = list(itertools.islice(rows, _SAMPLED_ROWS))
     if len(sample) < 2:
@@ -47,7 +49,7 @@ def read_cells(path: Path, sheet: str | None, encoding: str | None) -> Cells:
     at = _find_header([row for _, row in sample])
     header = sample[at][1]
     columns = _transpose(_body(itertools.chain(sample[at + 1 :], rows), header, path), len(header))
-    return Cells([header[0].lstrip("# "), *header[1:]], columns, padded)
+    return Cells([header[0].lstrip("# "), *header[1:]], columns, numeric, padded)
 
 
 def require_width(path: Path, columns: int) -> None:

@@ -13,8 +13,10 @@ import pyarrow.parquet as pq
 from slidelake.console import log
 from slidelake.errors import InputError, counted, some
 from slidelake.tables import values
-from slidelake.tables.cells import EXCEL_SUFFIXES, read_cells, require_width
+from slidelake.tables.cells import read_cells, require_width
 from slidelake.tables.missing import as_identifiers, is_only_dashes, without_missing
+
+Marks = dict[str, values.Mark | None]
 
 _REPORTED_DOUBTS = 20
 
@@ -46,8 +48,8 @@ class UserTable:
     """Each column as the file has it."""
     doubts: dict[str, str]
     """Why a column that looks like numbers or dates was left as text."""
-    mark: values.Mark | None = None
-    """The decimal mark that is usual in the file."""
+    marks: Marks
+    """For each column that was read from text, the decimal mark that the rest of the file suggests."""
 
     @property
     def texts(self) -> Texts:
@@ -69,8 +71,9 @@ class UserTable:
         numbers = pa.array(rows, pa.int64())
         cells = {name: column.take(numbers) for name, column in self.cells.items()}
         kept = {name: column.take(numbers) for name, column in self.columns.items()}
-        columns, doubts = _parse({name: kept[name] for name in self.doubts}, self.mark)
-        return UserTable(self.path, kept | columns, cells, doubts, self.mark)
+        texts = {name: kept[name] for name in self.marks if kept[name].type == pa.string()}
+        columns, doubts = _parse(texts, self.marks)
+        return UserTable(self.path, kept | columns, cells, doubts, self.marks)
 
     def others(self, used: Collection[str | None], reserved: Collection[str]) -> dict[str, pa.Array]:
         """The columns besides `used`, renamed where their name is `reserved`. Says how their values were read."""
@@ -117,7 +120,7 @@ def _from_parquet(path: Path) -> UserTable:
     names = _unique(table.column_names, (), path)
     cells = {name: _plain_type(column.combine_chunks()) for name, column in zip(names, table.columns, strict=True)}
     columns = {name: without_missing(own) if own.type == pa.string() else own for name, own in cells.items()}
-    return UserTable(path, {name: _untyped_if_empty(column) for name, column in columns.items()}, cells, {})
+    return UserTable(path, {name: _untyped_if_empty(column) for name, column in columns.items()}, cells, {}, {})
 
 
 def _plain_type(column: pa.Array) -> pa.Array:
@@ -150,19 +153,19 @@ def _from_cells(path: Path, sheet: str | None, encoding: str | None) -> UserTabl
             present[at] = pc.replace_substring_regex(present[at], r"^0+(\d)", r"\1")
     used = [at for at, name in enumerate(read.header) if name or present[at].null_count < len(present[at])]
     names = _unique([" ".join(read.header[at].split()) or f"column_{at + 1}" for at in used], (), path)
-    # A workbook's numbers have no decimal mark of their own, so they say nothing about those that it holds as text.
-    mark = None if path.suffix.lower() in EXCEL_SUFFIXES else values.usual_mark(present)
-    columns, doubts = _parse({name: present[at] for name, at in zip(names, used, strict=True)}, mark)
-    return UserTable(
-        path, columns, {name: read.columns[at] for name, at in zip(names, used, strict=True)}, doubts, mark
-    )
+    # A workbook's true numbers have no decimal mark of their own: they neither show the file's nor follow it.
+    usual = values.usual_mark([present[at] for at in used if at not in read.numeric])
+    positions = dict(zip(names, used, strict=True))
+    marks = {name: None if at in read.numeric else usual for name, at in positions.items()}
+    columns, doubts = _parse({name: present[at] for name, at in positions.items()}, marks)
+    return UserTable(path, columns, {name: read.columns[at] for name, at in positions.items()}, doubts, marks)
 
 
-def _parse(texts: dict[str, pa.Array], mark: values.Mark | None) -> tuple[dict[str, pa.Array], dict[str, str]]:
+def _parse(texts: dict[str, pa.Array], marks: Marks) -> tuple[dict[str, pa.Array], dict[str, str]]:
     columns, doubts = {}, {}
     for name, column in texts.items():
         try:
-            columns[name] = values.parse(column, mark)
+            columns[name] = values.parse(column, marks[name])
         except values.AmbiguousError as doubt:
             columns[name], doubts[name] = column, str(doubt)
     return columns, doubts

@@ -40,9 +40,9 @@ def text_rows(path: Path, encoding: str | None) -> Iterator[list[str]]:
     separator = max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     may_be_escaped = "'" in text
-    number, row = 0, []
+    row: list[str] = []
     try:
-        for number, row in enumerate(reader, 1):  # noqa: B007
+        for number, row in enumerate(reader, 1):  # noqa: B007 (both are used after it)
             yield list(map(unescaped, row)) if may_be_escaped else row
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None

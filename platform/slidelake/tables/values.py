@@ -57,7 +57,7 @@ def parse(column: pa.Array, usual: Mark | None) -> pa.Array:
     if meaning := _booleans(distinct) or _dates(distinct):
         return pa.array([None if text is None else meaning[text] for text in column.to_pylist()])
     words = column.filter(pc.invert(_written_with(digits, usual or ".")))
-    if len(words) < 0.2 * present:
+    if len(words) < present / 2:
         raise AmbiguousError(f"{words[0].as_py()!r} is not a number, as most of its values are")
     return column
 

@@ -4,6 +4,7 @@ import functools
 import re
 import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -20,8 +21,16 @@ _PADDING = re.compile(rf"({_LITERAL})*00(0|{_LITERAL})*")
 """A number format that fills an identifier with zeros, such as `000` or `"P"00-000`."""
 
 
-def workbook_rows(path: Path, sheet: str | None) -> tuple[Iterator[list[str]], set[int]]:
-    """The rows, and the columns in which a number format adds zeros. Such a cell is given as it is shown."""
+@dataclass(frozen=True)
+class Worksheet:
+    rows: Iterator[list[str]]
+    numeric: set[int]
+    """The columns with cells that are stored as numbers, and not as text."""
+    padded: set[int]
+    """The columns in which a number format adds zeros. Such a cell is given as it is shown."""
+
+
+def read_worksheet(path: Path, sheet: str | None) -> Worksheet:
     try:
         book = fastexcel.read_excel(path)
         load = functools.cache(functools.partial(book.load_sheet, header_row=None, skip_rows=0))
@@ -32,17 +41,25 @@ def workbook_rows(path: Path, sheet: str | None) -> tuple[Iterator[list[str]], s
         name = next((name for name in chosen if _holds_table(load(name, dtypes="string"))), chosen[0])
         if not sheet and len(names) > 1:
             log.info("%s: reading the sheet %s, of %d. Choose another with --sheet.", path.name, name, len(names))
-        texts, numbers = load(name, dtypes="string"), load(name, dtypes="float")
-        pairs = zip(texts.to_arrow().columns, numbers.to_arrow().columns, strict=True) if texts.width else ()
-        columns = [_exact(*pair) for pair in pairs]
+        cells = load(name, dtypes="string")
+        # Of the three readings, only the last is empty for digits that are stored as text.
+        readings = [
+            load(name, dtypes=kind).to_arrow().columns for kind in ("string", "float", "boolean") if cells.width
+        ]
     except fastexcel.FastExcelError as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"{path} is not a readable workbook ({cause}). Save it again, or as CSV.") from None
-    padded = set()
+    columns, numeric, padded = [], set(), set()
+    for column, (texts, numbers, truths) in enumerate(zip(*readings, strict=True)):
+        stored = pc.if_else(pc.and_(truths.is_valid(), pc.match_substring_regex(texts, r"\d")), numbers, None)
+        columns.append(_exact(texts, stored))
+        if stored.null_count < len(stored):
+            numeric.add(column)
     for row, column, shown in _padded_cells(path, name):
-        padded.add(column := column - texts.selected_columns[0].absolute_index)
+        column -= cells.selected_columns[0].absolute_index
         columns[column][row] = shown
-    return map(list, zip(*columns, strict=True)), padded
+        padded.add(column)
+    return Worksheet(map(list, zip(*columns, strict=True)), numeric, padded)
 
 
 def _holds_table(sheet: fastexcel.ExcelSheet) -> bool:
@@ -51,11 +68,10 @@ def _holds_table(sheet: fastexcel.ExcelSheet) -> bool:
 
 
 def _exact(texts: pa.Array, numbers: pa.Array) -> list[str]:
-    """fastexcel writes a number with nine decimals, so that 1.3e-11 would be 0."""
-    written = pc.match_substring_regex(texts, r"^-?\d+(\.\d+)?$")
-    rounded = pc.not_equal(pc.if_else(written, texts, None).cast(pa.float64()), numbers)
-    exact = pc.if_else(rounded.fill_null(False), numbers.cast(pa.string()), texts)
-    return exact.fill_null("").to_pylist()
+    """fastexcel writes a number with nine decimals, so that 1.3e-11 would be 0, and 1e20 as an identifier's digits."""
+    written = pc.if_else(numbers.is_valid(), texts, None).cast(pa.float64())
+    inexact = pc.or_(pc.not_equal(written, numbers), pc.greater(pc.abs(numbers), 2.0**53))
+    return pc.if_else(inexact.fill_null(False), numbers.cast(pa.string()), texts).fill_null("").to_pylist()
 
 
 def _padded_cells(path: Path, sheet: str) -> Iterator[tuple[int, int, str]]:
