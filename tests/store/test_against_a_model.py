@@ -1,7 +1,7 @@
 """Any series of commands must leave the lake as it leaves a few dictionaries."""
 
-import functools
-import tempfile
+import inspect
+import random
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +9,7 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-import slidelake
 from slidelake.demo.synthetic import write_slide
 from slidelake.errors import InputError
 from slidelake.store.sheets import read_sheets
@@ -23,9 +19,6 @@ from tests.store.filling import add_labels, fill, rows_of, vectors_of, write_h5
 PATIENTS = [f"patient{number}" for number in range(5)]
 SLIDES = [f"slide{number}" for number in range(5)]
 NEIGHBOUR = "patient0_a"  # in another cohort, which nothing may touch
-
-patients, slides, values = st.sampled_from(PATIENTS), st.sampled_from(SLIDES), st.integers(1, 3)
-assignments = st.dictionaries(slides, patients, min_size=1, max_size=4)
 
 
 @dataclass
@@ -100,40 +93,28 @@ class Model:
         return self.tables["patient"].get(patient), min(grades) if len(grades) == 1 else None
 
 
-class Commands(RuleBasedStateMachine):
-    def __init__(self, scans):
-        super().__init__()
-        self.scratch = tempfile.TemporaryDirectory()
-        self.folder, self.scans, self.model = Path(self.scratch.name), scans, Model()
-        self.lake = slidelake.open(self.folder / "lake", ray=False)
-        self.store = fill(self.lake.uri, [NEIGHBOUR], cohort="other")
-        add_labels(self.lake, self.folder, "patient,age,grade\npatient0,99,9\n", cohort="other")
+class Commands:
+    """Each acts on the lake and on the model."""
 
-    def teardown(self):
-        self.scratch.cleanup()
+    def __init__(self, lake, folder):
+        self.lake, self.folder, self.model = lake, folder, Model()
+        self.store = fill(lake.uri, [NEIGHBOUR], cohort="other")
+        add_labels(lake, folder, "patient,age,grade\npatient0,99,9\n", cohort="other")
+        for number, name in enumerate(SLIDES):
+            write_slide(folder / f"{name}.svs", np.random.default_rng(number).integers(0, 256, (64, 64, 3), np.uint8))
 
     def write(self, name, header, rows):
         (self.folder / name).write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]))
         return self.folder / name
 
-    @initialize(added=assignments, imported=assignments)
-    def start(self, added, imported):
-        self.add(added, 0.5)
-        self.embed()
-        self.import_(imported, 1)
-        self.relabel(("patient", dict.fromkeys(PATIENTS[:4], 1)))
-        self.relabel(("slide", dict.fromkeys(SLIDES[:4], 1)))
-
-    @rule(assigned=assignments, mpp=st.sampled_from([0.25, 0.5]))
     def add(self, assigned, mpp):
         """Known slides are renamed and rescaled."""
-        rows = [(self.scans / f"{name}.svs", patient, mpp) for name, patient in assigned.items()]
+        rows = [(self.folder / f"{name}.svs", patient, mpp) for name, patient in assigned.items()]
         counts = self.lake.add_slides("c", self.write("slides.csv", "path,patient,mpp", rows), replace=True)
         for name in (admitted := self.model.admit(assigned)):
             self.model.slides[name].mpp = mpp
         assert counts.get("purged", 0) == len(assigned) - len(admitted)
 
-    @rule()
     def embed(self):
         """As `embed` commits, with vectors that tell the scale."""
         contents = self.store.contents(self.store.extractor("e"))
@@ -145,7 +126,6 @@ class Commands(RuleBasedStateMachine):
         for slide in self.model.slides.values():
             slide.embedded_at = slide.mpp
 
-    @rule(assigned=assignments, version=values)
     def import_(self, assigned, version):
         files = [
             write_h5(self.folder / "in" / f"{name}.h5", features=vectors_of(f"{name} v{version}")) for name in assigned
@@ -156,18 +136,13 @@ class Commands(RuleBasedStateMachine):
             self.model.slides[name].imported = version
         assert counts.get("purged", 0) == len(assigned) - len(admitted)
 
-    @rule(old=patients, new=patients)
-    def rename(self, old, new):
+    def rename(self, patient, new):
         for name, slide in list(self.model.slides.items()):
-            if slide.patient == old and slide.mpp:
+            if slide.patient == patient and slide.mpp:
                 self.add({name: new}, slide.mpp)
-            elif slide.patient == old:
+            elif slide.patient == patient:
                 self.import_({name: new}, slide.imported or 1)
 
-    @rule(
-        table=st.tuples(st.just("patient"), st.dictionaries(patients, values, min_size=1))
-        | st.tuples(st.just("slide"), st.dictionaries(slides, values, min_size=1))
-    )
     def relabel(self, table):
         key, rows = table
         header = "patient,age" if key == "patient" else "slide,grade"
@@ -185,7 +160,6 @@ class Commands(RuleBasedStateMachine):
                 self.lake.remove("c", **what)
         return known
 
-    @rule(slide=slides, extractor=st.sampled_from([None, None, "e"]))
     def remove_slide(self, slide, extractor):
         if self.attempt(slide in self.model.slides, slides=[slide], extractor=extractor):
             if extractor:
@@ -193,13 +167,11 @@ class Commands(RuleBasedStateMachine):
             else:
                 self.model.remove([], [slide])
 
-    @rule(patient=patients)
     def remove_patient(self, patient):
         if self.attempt(patient in self.model.living() | self.model.tables["patient"].keys(), patients=[patient]):
             self.model.remove([patient], own := self.model.slides_of([patient]))
             self.model.drop_slide_labels(own)
 
-    @rule()
     def compact(self):
         self.lake.compact(now=True)
         self.model.compact()
@@ -207,7 +179,6 @@ class Commands(RuleBasedStateMachine):
         stored = lance.dataset(f"{self.lake.uri}/embeddings_e.lance").count_rows("patch = 0 AND cohort = 'c'")
         assert stored == sum(bool(slide.embedded_at) for slide in self.model.slides.values())
 
-    @rule(patient=patients)
     def purge_patient(self, patient):
         known = self.model.kept_out.union(self.model.once_labelled, *self.model.owners.values())
         if self.attempt(patient in known, patients=[patient], purge=True):
@@ -215,7 +186,6 @@ class Commands(RuleBasedStateMachine):
             self.model.purge(names, self.model.slides_of(names))
             self.assert_no_trace()
 
-    @rule(slide=slides)
     def purge_slide(self, slide):
         if slide in self.model.owners:
             self.lake.remove("c", slides=[slide], purge=True)
@@ -230,14 +200,12 @@ class Commands(RuleBasedStateMachine):
                 assert vectors_of(f"{slide} {made}")[0].tobytes() not in content
         assert self.lake.check() == []
 
-    @rule()
     def readmit(self):
         if self.model.kept_out:
             self.lake.readmit("c")
             self.model.kept_out = set()
 
-    @invariant()
-    def has_the_models_vectors(self):
+    def assert_same_vectors(self):
         expected = {("other", "patient0", NEIGHBOUR, "e"): vectors_of(NEIGHBOUR)}
         for name, slide in self.model.slides.items():
             if slide.mpp and slide.embedded_at == slide.mpp:
@@ -250,8 +218,7 @@ class Commands(RuleBasedStateMachine):
         for row in found:
             np.testing.assert_array_equal(row[4], expected[row[:4]])
 
-    @invariant()
-    def has_the_models_slides_and_labels(self):
+    def assert_same_slides_and_labels(self):
         expected = {("other", NEIGHBOUR, "patient0", 99, 9)}
         for name, slide in self.model.slides.items():
             expected.add(("c", name, slide.patient, *self.model.labels(slide.patient)))
@@ -262,11 +229,36 @@ class Commands(RuleBasedStateMachine):
         assert stored == self.model.tables["patient"].keys() | self.model.tables["slide"].keys()
 
 
-@pytest.mark.parametrize(("lakes", "steps"), [(2, 14), pytest.param(20, 40, marks=pytest.mark.long)])
-def test_the_lake_agrees_with_the_model(tmp_path, lakes, steps):
-    for number, name in enumerate(SLIDES):
-        write_slide(tmp_path / f"{name}.svs", np.random.default_rng(number).integers(0, 256, (64, 64, 3), np.uint8))
-    effort = {"max_examples": lakes, "stateful_step_count": steps, "phases": [Phase.generate]}  # shrinking takes hours
-    run_state_machine_as_test(
-        functools.partial(Commands, tmp_path), settings=settings(**effort, suppress_health_check=list(HealthCheck))
-    )
+ROUND = ["add", "embed", "import_", "relabel", "rename"] * 2
+ROUND += ["remove_slide", "remove_patient", "compact", "purge_patient", "purge_slide", "readmit"]
+
+
+def draw_arguments(chance):
+    """A value for every parameter that a command has."""
+    key, names = chance.choice([("patient", PATIENTS), ("slide", SLIDES)])
+    return {
+        "assigned": {slide: chance.choice(PATIENTS) for slide in chance.sample(SLIDES, chance.randint(1, 3))},
+        "table": (key, {name: chance.randint(1, 3) for name in chance.sample(names, 4)}),
+        "mpp": chance.choice([0.25, 0.5]),
+        "version": chance.randint(1, 3),
+        "extractor": chance.choice([None, None, "e"]),
+        "slide": chance.choice(SLIDES),
+        "patient": chance.choice(PATIENTS),
+        "new": chance.choice(PATIENTS),
+    }
+
+
+@pytest.mark.parametrize(
+    ("seed", "rounds"), [(0, 2), *(pytest.param(seed, 5, marks=pytest.mark.long) for seed in range(1, 13))]
+)
+def test_the_lake_agrees_with_the_model(lake, tmp_path, seed, rounds):
+    """Every round has every command, in a new order."""
+    chance, commands = random.Random(seed), Commands(lake, tmp_path)
+    commands.import_(dict(zip(SLIDES, PATIENTS, strict=True)), 1)
+    for name in (name for _ in range(rounds) for name in chance.sample(ROUND, len(ROUND))):
+        command, drawn = getattr(commands, name), draw_arguments(chance)
+        arguments = {parameter: drawn[parameter] for parameter in inspect.signature(command).parameters}
+        print(name, arguments)  # pytest shows the series if it fails
+        command(**arguments)
+        commands.assert_same_vectors()
+        commands.assert_same_slides_and_labels()
