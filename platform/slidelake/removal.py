@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from types import EllipsisType
 
 from slidelake.errors import InputError, counted, some, unknown
-from slidelake.store import history, purge, removal, runs
+from slidelake.store import history, removal, runs
 from slidelake.store.identity import Lookup, Patients
+from slidelake.store.purge import erase, runs_using
 from slidelake.store.purged import Name, Purged, readmit, record_purge
 from slidelake.store.selection import CohortHistory, Selection
 from slidelake.store.sheets import patients_by_cohort, read_sheets, row_patients
@@ -118,7 +119,7 @@ def _slides(
 
 
 def _describe(past: CohortHistory, selection: Selection) -> str:
-    owners = {state.slide: state.patient for state in past.unlisted + past.current if selection.matches(*state[:3])}
+    owners = {state.slide: state.patient for state in past.unlisted + past.current if selection.has(state)}
     return f"{counted(len(owners), 'slide')} of {counted(len(set(owners.values())), 'patient')} in {past.cohort}"
 
 
@@ -127,20 +128,20 @@ def _purge(store: Store, past: CohortHistory, patients: list[str], slides: list[
     purged, whole = Purged(store, past.cohort), not patients and not slides
     if not past.ever_named and not purged:
         store.slides(past.cohort)
-    for uri in store.unlisted_tables():
-        raise InputError(f"A purge could miss some vectors, so nothing was changed. {describe_unlisted(uri)}")
+    if unlisted := store.unlisted_tables():
+        raise InputError(f"A purge could miss some vectors, so nothing was changed. {describe_unlisted(unlisted[0])}")
     chosen = past.ever_named if whole else _find("patient", patients, past.ever_named, purged)
     # A label table may name a slide that the lake has forgotten, or has never had.
     known_slides = {state.slide for state in past.states} | (past.ever_named - {state.patient for state in past.states})
     chosen_slides = _find("slide", slides, known_slides, purged)
     earlier = {patient: past.earlier_names(patient) for patient in chosen}
     selection = replace(past.select(chosen.union(*earlier.values()), chosen_slides), whole=whole)
-    using = purge.runs_using(store, selection)
+    using = runs_using(store, selection)
 
     def carry_out() -> None:
         record_purge(store, past.cohort, _names_to_keep_out(past, selection, earlier))
         retract(store, using)
-        purge.purge(store, selection)
+        erase(store, selection)
 
     effects = [f"Remove {_describe(past, selection)}, with their vectors and labels. The slide files stay."]
     if not whole:

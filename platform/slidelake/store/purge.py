@@ -44,7 +44,7 @@ def _mentions(run: runs.Run, names: frozenset[str]) -> bool:
     return any(re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text) for name in names if not name.isdigit())
 
 
-def purge(store: Store, selection: Selection) -> None:
+def erase(store: Store, selection: Selection) -> None:
     """Remove, and leave no copy in any table: every snapshot and old version goes, and so do the runs that used it."""
     runs.delete_runs(store, runs_using(store, selection))
     remove_slides(store, selection, slide_labels=True)

@@ -14,20 +14,20 @@ from slidelake.store.selection import Selection, as_patients
 from slidelake.store.sheets import Sheet, decode, encode, row_patients
 from slidelake.store.store import Store
 
-_CHOSEN = "\0"  # stands for a patient, and is nobody's name
+_STAND_IN = "\0"  # no patient has this name
 
 
 def remove_vectors(store: Store, selection: Selection, extractor: str) -> None:
     contents = store.contents(store.extractor(extractor))
     entries = (contents.current | contents.stale).values()
-    contents.table.commit(drop=[it.key for it in entries if selection.matches(it.cohort, it.patient, it.slide)])
+    contents.table.commit(drop=[entry.key for entry in entries if selection.has(entry)])
 
 
 def remove_slides(store: Store, selection: Selection, *, slide_labels: bool = False) -> None:
     """With their vectors, their patients' labels if whole patients go, and with `slide_labels` their own."""
     store.follow_patients()
     listed = [state for state in history.current_slides(store) if state.cohort == selection.cohort]
-    slides = {state.slide for state in listed if selection.matches(*state[:3])} | selection.slides
+    slides = {state.slide for state in listed if selection.has(state)} | selection.slides
 
     def doomed(sheet: Sheet) -> list[bool]:
         if sheet.kind == "manifest":
@@ -47,15 +47,17 @@ def remove_slides(store: Store, selection: Selection, *, slide_labels: bool = Fa
 
 def _doomed_labels(sheet: Sheet, selection: Selection, listed: list[SlideState], slides: Collection[str]) -> list[bool]:
     """A row that names a slide which has been removed is nobody's now, so it goes by whose the slide was."""
-    staying = {state.patient for state in listed if not selection.matches(*state[:3])}
+    staying = {state.patient for state in listed if not selection.has(state)}
     owners = row_patients(sheet, as_patients(listed))
-    owners_then = row_patients(sheet, as_patients(it for it in selection.states if it.patient in selection.patients))
-    keys = row_patients(sheet, as_patients(SlideState(sheet.cohort, _CHOSEN, slide, None) for slide in slides))
+    once_theirs = (state for state in selection.states if state.patient in selection.patients)
+    owners_then = row_patients(sheet, as_patients(once_theirs))
+    # With these slides given to a stand-in, the rows that come out as the stand-in's are those that name them.
+    keys = row_patients(sheet, as_patients(SlideState(sheet.cohort, _STAND_IN, slide, None) for slide in slides))
     identifiers = sheet.rows.column(0).to_pylist()
     return [
         owner in selection.patients
         or (owner not in staying and owner_then in selection.patients)
-        or (key == _CHOSEN and identifier not in staying)
+        or (key == _STAND_IN and identifier not in staying)
         for identifier, owner, owner_then, key in zip(identifiers, owners, owners_then, keys, strict=True)
     ]
 

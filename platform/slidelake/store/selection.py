@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from slidelake.store import history, runs
 from slidelake.store.history import SlideState
 from slidelake.store.identity import Patients
+from slidelake.store.ledger import Entry
 from slidelake.store.sheets import Sheet, decode, read_sheets, row_patients
 from slidelake.store.store import Store
 
@@ -28,6 +29,9 @@ class Selection:
 
     def matches(self, cohort: str, patient: str | None, slide: str | None) -> bool:
         return cohort == self.cohort and (self.whole or patient in self.patients or slide in self.slides)
+
+    def has(self, slide: SlideState | Entry) -> bool:
+        return self.matches(slide.cohort, slide.patient, slide.slide)
 
     def mask(self, rows: pa.Table) -> pa.Array:
         slides = rows["slide"].to_pylist() if "slide" in rows.column_names else [None] * len(rows)
