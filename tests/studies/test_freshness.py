@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 import slidelake
-from slidelake.sql.freshness import study_states
-from slidelake.store.store import Store
 from tests.prediction.cohort import train
 from tests.store.filling import add_labels
 from tests.studies.cohorts import add_cohort, write_vectors
@@ -37,7 +35,8 @@ def lake(template, tmp_path):
 
 
 def state(lake):
-    return study_states(Store(lake.uri))["s"]
+    (study,) = lake.status()["Studies"].to_pylist()
+    return study["state"]
 
 
 def relabel(lake, folder):
@@ -96,9 +95,8 @@ def test_a_query_that_no_longer_runs_does_not_stop_status(lake):
     assert state(lake) == "out of date: its queries now fail"
 
 
-def test_status_reads_no_vectors(lake, monkeypatch):
+def test_status_runs_no_query_that_reads_vectors(lake):
     train(lake, STUDY | {"patients": QUERY.replace(";", " AND patient IN (SELECT patient FROM embeddings_a)")})
-    monkeypatch.setattr("slidelake.sql.session.Session.sql", lambda *_: pytest.fail("a query was run"))
     assert state(lake) == "up to date"
-    lake.exclude("home", "home-02")
+    lake.remove("home", labels="home.parquet")  # the query would now fail
     assert state(lake).startswith("unknown: its queries read vectors")
