@@ -53,9 +53,9 @@ def new_vectors(lake, folder):
     ("change", "what"),
     [
         (lambda lake, folder: add_labels(lake, folder, "patient,HRD\nhome-03,999\n", cohort="home"), "labels"),
-        (relabel, "labels"),
-        (lambda lake, _: lake.exclude("home", "home-02"), "slides, vectors"),
-        (new_vectors, "vectors"),
+        pytest.param(relabel, "labels", marks=pytest.mark.long),
+        pytest.param(lambda lake, _: lake.exclude("home", "home-02"), "slides, vectors", marks=pytest.mark.long),
+        pytest.param(new_vectors, "vectors", marks=pytest.mark.long),
     ],
 )
 def test_a_change_that_a_study_depends_on_shows_until_it_is_run_again(lake, tmp_path, change, what):
@@ -90,11 +90,13 @@ def test_patch_scores_end_with_the_model_that_gave_them(lake, caplog):
     assert scored() == 0
 
 
+@pytest.mark.long
 def test_a_query_that_no_longer_runs_does_not_stop_status(lake):
     lake.remove("home", labels="home.parquet")
     assert state(lake) == "out of date: its queries now fail"
 
 
+@pytest.mark.long
 def test_status_runs_no_query_that_reads_vectors(lake):
     train(lake, STUDY | {"patients": QUERY.replace(";", " AND patient IN (SELECT patient FROM embeddings_a)")})
     assert state(lake) == "up to date"

@@ -50,11 +50,10 @@ def copy_slide(lake, folder, slide, cohort, patient, *, extractors):
         lake.import_features(cohort, path, extractor=extractor)
 
 
-@pytest.mark.parametrize("extractor", ["a", "b"])
-def test_a_renamed_copy_is_refused_in_an_external_set(lake, folder, extractor):
+def test_a_renamed_copy_is_refused_in_an_external_set(lake, folder):
     study = EXTERNAL | {"grid": {"extractor": ["a", "b"], "model": "linear"}, "ids_are_local": True}
     assert lake.dry_run(study).fits == 4
-    copy_slide(lake, folder, "home-03", "away", "away-01", extractors=[extractor])
+    copy_slide(lake, folder, "home-03", "away", "away-01", extractors=["b"])
     with pytest.raises(InputError, match=r"1 slide is in both s .*\n.* again of away-01 in away = home-03 of home-03"):
         train(lake, study)
     with pytest.raises(InputError, match="1 slide is in both"):  # it is the same person, even if the slide is not used

@@ -130,7 +130,7 @@ def test_an_interrupted_logging_is_finished_by_the_next_run(copy, monkeypatch):
     assert len(search(copy, "params.seed = '1'")) == 2
 
 
-@pytest.mark.parametrize("other_seeds", [[1], [2]], ids=["the same", "changed"])
+@pytest.mark.parametrize("other_seeds", [pytest.param([1], marks=pytest.mark.long), [2]], ids=["the same", "changed"])
 def test_a_run_that_logs_while_another_does_deletes_none_of_its_runs(copy, monkeypatch, other_seeds):
     first = STUDY | {"seeds": [1], "grid": {"extractor": "signal", "model": "linear"}}
     log_artifacts = mlflow.MlflowClient.log_artifacts
@@ -155,6 +155,7 @@ def test_a_run_that_logs_while_another_does_deletes_none_of_its_runs(copy, monke
     assert Path(results.report).read_text() == f"<p>{latest}</p>"
 
 
+@pytest.mark.long
 def test_a_tag_that_another_run_sets_at_the_same_moment_is_no_failure(copy):
     def insert_first(connection, cursor, statement, values, *_):
         if statement.startswith("INSERT INTO tags") and values[0] == "current":
@@ -173,6 +174,7 @@ def test_a_tag_that_another_run_sets_at_the_same_moment_is_no_failure(copy):
     assert len(search(copy, "tags.current = 'true'")) == len(NAMES)
 
 
+@pytest.mark.long
 def test_another_machine_s_unfinished_runs_are_left_for_a_day(copy):
     client, experiment = client_of(copy), best_run(copy).info.experiment_id
     tags = {"slidelake.key": "k", "slidelake.run": "r", "slidelake.attempt": "elsewhere"}
@@ -183,6 +185,7 @@ def test_another_machine_s_unfinished_runs_are_left_for_a_day(copy):
     assert [run.info.run_name for run in search(copy, "status = 'RUNNING'")] == ["23 hours"]
 
 
+@pytest.mark.long
 def test_a_sqlite_file_elsewhere_keeps_its_artifacts_beside_it(copy, logged, tmp_path, monkeypatch):
     (tmp_path / "kept 100%").mkdir()
     shutil.copy(Path(logged.uri, "mlflow", "mlflow.db"), tmp_path / "kept 100%")  # quicker than making one
