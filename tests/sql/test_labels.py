@@ -1,6 +1,7 @@
 """Label tables merged into `labels`, and the patients that a query on it gives."""
 
 import datetime
+import decimal
 
 import duckdb
 import numpy as np
@@ -65,6 +66,8 @@ def test_a_table_that_tells_spellings_apart_keeps_them():
     [
         ([True], [1], 1),
         ([datetime.date(2020, 1, 2)], [datetime.datetime(2020, 1, 2)], datetime.datetime(2020, 1, 2)),
+        ([decimal.Decimal("2.0")], [2], 2),
+        ([b"\xff"], ["x"], None),
         ([2.0], ["2"], "2"),
         ([[1, 2]], [[1, 2]], [1, 2]),
         ([[1, 2]], ["x"], None),
@@ -222,7 +225,7 @@ def test_a_query_pays_only_for_the_genes_that_it_names(lake, tmp_path, genes):
     assert select_patients(session, f"{SCORES} ORDER BY ALL", ["target"]).rows["target"].to_pylist() == [7]
     last = session.sql(f"SELECT G{genes - 1} FROM labels WHERE cohort = 'genes' ORDER BY patient")
     assert last.fetchall() == [(value,) for value in values[:, -1]]
-    assert len(session.labels.labels.columns) == label_view.ALWAYS_SHOWN + 2
+    assert len(session.labels.shown.columns) == label_view.ALWAYS_SHOWN + 2
     assert session.sql("FROM labels").to_arrow_table().shape == (4, genes + 3)
 
 

@@ -43,9 +43,9 @@ def query(
     if name is None:
         from slidelake.sql.library import queries
 
-        for it in queries().values():
-            parameters = (f"{key}=…" if default is None else f"[{key}=…]" for key, default in it.parameters.items())
-            print(" ".join([it.name, *parameters]), it.summary, sep="\n    ")
+        for named in queries().values():
+            parameters = (f"{key}=…" if default is None else f"[{key}=…]" for key, default in named.parameters.items())
+            print(" ".join([named.name, *parameters]), named.summary, sep="\n    ")
         return
     lake = open_lake(context)
     write((lake.at(at) if at else lake).query(name, **_parameters(pairs)), format, out)

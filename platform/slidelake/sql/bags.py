@@ -33,7 +33,7 @@ class Part:
 
 def patients_table(patients: list[PatientKey]) -> pa.Table:
     return pa.table(
-        {name: pa.array([it[at] for it in patients], pa.string()) for at, name in enumerate(["cohort", "patient"])}
+        {name: pa.array([key[at] for key in patients], pa.string()) for at, name in enumerate(["cohort", "patient"])}
     )
 
 

@@ -37,12 +37,14 @@ class Watch:
 class LabelView:
     def __init__(self, connection: duckdb.DuckDBPyConnection, store: Store) -> None:
         self._connection = connection
-        self._stored = store["sheets"].read(where=pc.field("kind") == "labels").to_pylist()
+        stored = store["sheets"].read(where=pc.field("kind") == "labels")
+        rows = zip(stored.drop_columns("parquet").to_pylist(), stored["parquet"], strict=True)
+        self._stored = [row | {"parquet": file.as_buffer()} for row, file in rows]  # as bytes, each would be copied
         self._cohorts = patients_by_cohort(store)
         self._asked: set[str] = set()
         self._hidden: set[str] | None = None
         self._watch = Watch()
-        self.labels = Labels([], {})
+        self.shown = Labels([], {})
 
     def show(self, use: ColumnUse) -> None:
         """Define the relation with these columns, and all that it had before."""
@@ -50,9 +52,9 @@ class LabelView:
         everything = use.star or use.indirect
         if self._hidden is None or self._hidden & self._asked or (self._hidden and everything):
             sheets, self._hidden = _decode(self._stored, None if everything else self._asked)
-            self.labels = Labels(sheets, self._cohorts)
+            self.shown = Labels(sheets, self._cohorts)
             self._connection.register(
-                "_labels", Source(self.labels.fields, functools.partial(_scan, self.labels, self._watch))
+                "_labels", Source(self.shown.fields, functools.partial(_scan, self.shown, self._watch))
             )
             # OFFSET keeps conditions with DuckDB, which then asks for their columns as it does for all others.
             self._connection.execute("CREATE OR REPLACE TEMP VIEW labels AS FROM _labels OFFSET 0")

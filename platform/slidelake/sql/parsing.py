@@ -24,15 +24,8 @@ class ColumnUse:
 
 def column_use(connection: duckdb.DuckDBPyConnection, sql: str, texts: Iterable[str], relation: str) -> ColumnUse:
     """`texts` are the query's parameters."""
-    nodes: list[Node] = []
-    serialize = "SELECT json_serialize_sql($sql, skip_null := true, skip_empty := true)"
-    ((tree,),) = connection.execute(serialize, {"sql": sql}).fetchall()
-    try:
-        if json.loads(tree, object_hook=lambda node: nodes.append(node) or node)["error"]:  # type: ignore[func-returns-value]
-            return ColumnUse(indirect=True)  # only a SELECT is serialised, and not PIVOT or EXPLAIN
-    except RecursionError:
+    if not (nodes := _nodes(connection, sql)):
         return ColumnUse(indirect=True)
-
     tables = [node for node in nodes if _is_table(node, relation)]
     aliases = {table.get("alias", relation).casefold() for table in tables}
     selects = [node for node in nodes if node.get("type") == "SELECT_NODE"]
@@ -49,6 +42,22 @@ def column_use(connection: duckdb.DuckDBPyConnection, sql: str, texts: Iterable[
         or any(node.get("class") == "STAR" and id(node) not in plain for node in nodes)
         or any(_reaches_unnamed_columns(node, aliases) for node in nodes),
     )
+
+
+def _nodes(connection: duckdb.DuckDBPyConnection, sql: str) -> list[Node]:
+    """All of the syntax tree. Empty for a PIVOT or EXPLAIN, which DuckDB does not serialise, or if it is very deep."""
+    nodes: list[Node] = []
+
+    def collect(node: Node) -> Node:
+        nodes.append(node)
+        return node
+
+    serialize = "SELECT json_serialize_sql($sql, skip_null := true, skip_empty := true)"
+    ((tree,),) = connection.execute(serialize, {"sql": sql}).fetchall()
+    try:
+        return [] if json.loads(tree, object_hook=collect)["error"] else nodes
+    except RecursionError:
+        return []
 
 
 def _is_table(node: Node, relation: str) -> bool:

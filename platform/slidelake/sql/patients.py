@@ -55,7 +55,7 @@ def select_patients(session: Session, sql: str, columns: Iterable[str]) -> Selec
     used = sorted(name for name in read if use.indirect or name.casefold() in {*use.names, *columns})
     with_slides = _with_slides(session, "true")
     disputes: dict[PatientKey, list[tuple[str, int]]] = {}
-    for row in session.labels.labels.disputes(used).to_pylist():
+    for row in session.labels.shown.disputes(used).to_pylist():
         if (patient := (row["cohort"], row["patient"])) in with_slides:
             disputes.setdefault(patient, []).append((row["column"], len(row["values"])))
 

@@ -81,12 +81,17 @@ def _extractors(_: Connection, store: Store) -> pa.Table:
         | {"patch_um": real, "relation": text}
     )
     rows = []
-    for it in store.extractors().values():
-        row: dict[str, Any] = {"extractor": it.name, "dim": it.dim, "imported": it.imported, "relation": it.table}
-        row |= it.record["method"]
-        if not it.imported:
+    for extractor in store.extractors().values():
+        row: dict[str, Any] = {
+            "extractor": extractor.name,
+            "dim": extractor.dim,
+            "imported": extractor.imported,
+            "relation": extractor.table,
+        }
+        row |= extractor.record["method"]
+        if not extractor.imported:
             row |= {
-                "encoder": it.record["extractor"]["encoder"]["name"],
+                "encoder": extractor.record["extractor"]["encoder"]["name"],
                 "patch_um": row["mpp"] * row["patch_px"],
             }
         rows.append(row)
@@ -98,7 +103,9 @@ _FIXED: dict[str, Definition] = {
     "disputes": lambda _, store: read_disputes(store),
     "extractors": _extractors,
     "embedded": lambda _, store: _embedded(store),
-    "patches": lambda _, store: stream.patches([store.contents(it) for it in store.extractors().values()]),
+    "patches": lambda _, store: stream.patches(
+        [store.contents(extractor) for extractor in store.extractors().values()]
+    ),
     "failures": _over(
         """SELECT s.cohort, s.patient, s.slide, f.extractor, f.cause, f.time
         FROM _failures f JOIN _slides s USING (cohort, slide, revision)

@@ -93,7 +93,11 @@ class Session:
                 self.add("usable_patients", usable_patients(self, parameters["patients"], parameters["slides"]))
             if parameters.get("study"):
                 latest_run(self._store, parameters["study"])
-            used = {key for it in self._connection.extract_statements(query.sql) for key in it.named_parameters}
+            used = {
+                key
+                for statement in self._connection.extract_statements(query.sql)
+                for key in statement.named_parameters
+            }
         return self.sql(query.sql, {key: value for key, value in parameters.items() if key in used})
 
     @staticmethod

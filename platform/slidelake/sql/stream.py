@@ -68,7 +68,7 @@ def _possible(slides: pa.Table, schema: pa.Schema, where: pc.Expression) -> pa.T
     files = pyarrow.dataset.FileSystemDataset.from_paths(
         numbers, schema, pyarrow.dataset.IpcFileFormat(), fs.LocalFileSystem(), facts
     )
-    return slides.take(pa.array([int(it.path) for it in files.get_fragments(where)], pa.int64()))
+    return slides.take(pa.array([int(file.path) for file in files.get_fragments(where)], pa.int64()))
 
 
 def _in_batches(slides: pa.Table) -> Iterator[pa.Table]:

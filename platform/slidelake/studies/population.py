@@ -65,7 +65,7 @@ class Population:
     @property
     def everyone(self) -> list[PatientKey]:
         """Those left out too."""
-        left_out = (it for roll in self.rolls.values() for group in roll.left_out.values() for it in group)
+        left_out = (patient for roll in self.rolls.values() for group in roll.left_out.values() for patient in group)
         return [*self.patients, *left_out]
 
     @property
@@ -74,13 +74,13 @@ class Population:
 
     def keep(self, patients: Container[PatientKey], why_not: str) -> None:
         for split, roll in self.rolls.items():
-            for patient in [it for it in roll.targets if it not in patients]:
+            for patient in [key for key in roll.targets if key not in patients]:
                 roll.drop(patient, why_not)
             with about(self.name if split == "test" else split):
                 roll.require_patients()
 
     def numbers(self, split: str) -> np.ndarray:
-        return np.flatnonzero(np.repeat(list(self.rolls), [len(it.targets) for it in self.rolls.values()]) == split)
+        return np.flatnonzero(np.repeat(list(self.rolls), [len(roll.targets) for roll in self.rolls.values()]) == split)
 
 
 @contextmanager
@@ -102,7 +102,9 @@ def call_population(session: Session, study: Study, name: str) -> Population:
             external[split] = _call(session, sql, task, study, external=True)
     condition = study.slides
     notes = list(dict.fromkeys(note for roll in [own, *external.values()] for note in roll.notes))
-    outside = {cohort for roll in external.values() for cohort, _ in roll.targets} - {it for it, _ in own.targets}
+    outside = {cohort for roll in external.values() for cohort, _ in roll.targets} - {
+        cohort for cohort, _ in own.targets
+    }
     # CPTAC's names, for one, do not tell a slide's preparation.
     for cohort in sorted(outside & _undecided_cohorts(session, study)):
         condition = f"({condition}\n) OR (cohort = {literal(cohort)} AND {NOT_NORMAL})"
@@ -154,7 +156,7 @@ def _nobody_left(left_out: dict[str, list[PatientKey]]) -> InputError:
 
 
 def _require(roll: Roll, having: Container[PatientKey], column: str) -> None:
-    for patient in [it for it in roll.targets if it not in having]:
+    for patient in [key for key in roll.targets if key not in having]:
         roll.drop(patient, f"no {column}")
 
 
@@ -169,7 +171,7 @@ def _groups(session: Session, selection: Selection, column: str) -> tuple[dict[P
     columns = {
         "study_patients": [] if column in selection.starred else selection.rows.column_names,
         "slides": session.sql("FROM slides").columns,
-        "labels": [field.name for field in session.labels.labels.fields],
+        "labels": [field.name for field in session.labels.shown.fields],
     }
     groups: dict[PatientKey, list[str]] = {}
     taken_from: dict[str, str] = {}

@@ -46,9 +46,10 @@ class Merged:
 
 
 def kind_of(type: pa.DataType) -> str:
-    if pa.types.is_temporal(type):
+    if pa.types.is_date(type) or pa.types.is_timestamp(type):
         return "dates"
-    return "numbers" if pa.types.is_primitive(type) or pa.types.is_decimal(type) else "text"
+    is_number = pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type)
+    return "numbers" if is_number or type == pa.bool_() else "text"
 
 
 def resolve_dashes(parts: Sequence[Part]) -> list[Part]:
@@ -63,17 +64,14 @@ def resolve_dashes(parts: Sequence[Part]) -> list[Part]:
 
 
 def common_type(parts: Sequence[Part]) -> pa.DataType:
-    """The narrowest type that holds every table's values, which may be text."""
+    """A type that holds every table's values, which may be text."""
     types = {part.values.type for part in parts} - {pa.null()}
     if len(types) < 2:
         return types.pop() if types else pa.null()
-    schemas = [pa.schema({"value": pa.int64() if type == pa.bool_() else type}) for type in types]
-    if {kind_of(type) for type in types} == {"dates"}:
-        schemas = [pa.schema({"value": pa.timestamp("us") if type == pa.date32() else type}) for type in types]
-    try:
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except pa.ArrowException:
-        return pa.string()
+    kinds = set(map(kind_of, types))
+    if kinds == {"numbers"}:
+        return pa.int64() if types == {pa.int64(), pa.bool_()} else pa.float64()
+    return pa.timestamp("us") if kinds == {"dates"} else pa.string()
 
 
 def merge(parts: Sequence[Part], type: pa.DataType, patient_count: int) -> Merged:
@@ -115,7 +113,7 @@ def merge(parts: Sequence[Part], type: pa.DataType, patient_count: int) -> Merge
 def _cast(values: pa.Array, type: pa.DataType) -> pa.Array:
     if values.type == type:
         return values
-    if type == pa.string() and pa.types.is_nested(values.type):
+    if type == pa.string() and kind_of(values.type) == "text":  # such as lists, which Arrow does not write
         return pa.array([None if value is None else str(value) for value in values.to_pylist()], type)
     return values.cast(type, safe=False)
 
@@ -126,7 +124,7 @@ def _meaning(text: str) -> str:
 
 def _meanings(values: pa.Array) -> np.ndarray:
     """A number for each value. Texts that differ only in case or spacing share one."""
-    encoded = (_cast(values, pa.string()) if pa.types.is_nested(values.type) else values).dictionary_encode()
+    encoded = (_cast(values, pa.string()) if kind_of(values.type) == "text" else values).dictionary_encode()
     numbers = encoded.indices.fill_null(0).to_numpy()
     if values.type != pa.string():
         return numbers
