@@ -66,7 +66,7 @@ def confirmed_names(folder, names):
 
 def test_only_the_lake_s_tables_name_anyone(lake, tmp_path, caplog):
     with tarfile.open(ARCHIVE) as archive:  # MLflow takes seconds to make a database
-        archive.extract("lake/mlflow/mlflow.db", tmp_path, filter="data")
+        archive.extract("./lake/mlflow/mlflow.db", tmp_path, filter="data")
     lake.run(STUDY)
     lake.export_model("private", tmp_path / "model")
     shared = [tmp_path / "model", tmp_path / "lake" / "mlflow", tmp_path / "lake" / "reports"]
