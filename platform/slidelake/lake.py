@@ -76,8 +76,9 @@ class Lake:
         sheet: str | None = None,
         encoding: str | None = None,
         replace: bool = False,
+        read_whole: bool = False,
     ) -> dict[str, int]:
-        """Register files, folders or manifest tables."""
+        """Register files, folders or manifest tables. `read_whole` hashes them now, which `embed` otherwise does."""
         from slidelake.ingest.slides import add_slides
 
         return add_slides(
@@ -89,6 +90,7 @@ class Lake:
             sheet=sheet,
             encoding=encoding,
             replace=replace,
+            read_whole=read_whole,
         )
 
     def add_labels(

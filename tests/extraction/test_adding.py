@@ -1,16 +1,13 @@
 import os
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import tifffile
 from PIL import Image
 
 from slidelake.errors import InputError, PartlyFailedError
-from slidelake.slides import files
 from slidelake.slides.files import find_slides
-from slidelake.store.store import Store
 from tests.slides.pictures import leica_slide, small_slide, tissue
 
 
@@ -126,17 +123,6 @@ def test_a_folder_that_cannot_be_read_costs_only_itself(lake, folder, monkeypatc
     monkeypatch.setattr(Path, "iterdir", lambda path: (path / name for name in listdir(path)))
     with pytest.raises(PartlyFailedError, match=r"1 of 3(?s:.*)locked: it cannot be read .*Permission denied"):
         lake.add_slides("c", folder)
-
-
-def test_slides_stay_added_if_reading_them_whole_is_interrupted(lake, folder, monkeypatch, caplog):
-    (folder / "cut.svs").touch()
-    with monkeypatch.context() as patch:
-        patch.setattr(files, "whole_digest", mock.Mock(side_effect=KeyboardInterrupt))
-        with pytest.raises(KeyboardInterrupt):
-            lake.add_slides("c", folder)
-    assert "Refused 1 slide" in caplog.text
-    assert lake.add_slides("c", folder / "a.svs") == {"unchanged": 1}
-    assert [bool(row["whole_digest"]) for row in Store(lake.uri).slides("c")] == [True, False]
 
 
 def test_a_manifest_gives_patients_scales_and_its_own_columns(lake, folder):

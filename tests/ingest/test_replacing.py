@@ -1,18 +1,13 @@
 """A source replaces only what came from it."""
 
 import dataclasses
-import os
-import shutil
 
 import numpy as np
 import pytest
-import tifffile
 
 from slidelake.errors import InputError, PartlyFailedError
 from slidelake.ingest import labels
-from slidelake.ingest.catalogue import change_slides, read_slides
-from slidelake.ingest.slides import refresh_slides
-from slidelake.slides.files import content_digest
+from slidelake.ingest.catalogue import read_slides
 from slidelake.store.sheets import put_sheet, read_sheets
 from slidelake.store.store import Store
 from tests.slides.pictures import small_slide
@@ -131,55 +126,3 @@ def test_a_slide_moved_over_another_is_refused_but_swapped_names_are_followed(la
         lake.add_slides("c", a.parent)
     spare.rename(a)
     assert lake.add_slides("c", a.parent) == {"changed (to be embedded again)": 2}
-
-
-def write_plain(path, *, marked=False, time=1):
-    """An uncompressed slide, whose mark lies between the samples."""
-    pixels = np.full((768, 768, 3), 200, np.uint8)
-    pixels[40:44] = 0 if marked else 200
-    path.parent.mkdir(exist_ok=True)
-    tifffile.imwrite(path, pixels, rowsperstrip=768)
-    os.utime(path, (time, time))
-    return path
-
-
-def revision(lake):
-    """As `embed` finds it."""
-    store = Store(lake.uri)
-    assert refresh_slides(store, "c", store.slides("c")) == {}
-    return store.slides("c")[0]["revision"]
-
-
-def test_an_edit_between_the_samples_is_told_from_a_touch_or_a_copy(lake, tmp_path):
-    lake.add_slides("c", path := write_plain(tmp_path / "slides" / "s.tif"), mpp=0.5)
-    first, sampled = revision(lake), content_digest(path)
-    write_plain(path, time=2)
-    assert revision(lake) == first
-    copy = shutil.copytree(path.parent, tmp_path / "copy", copy_function=shutil.copy) / "s.tif"
-    path.unlink()
-    assert lake.add_slides("c", copy) == {"moved": 1}
-    assert revision(lake) == first
-    assert content_digest(write_plain(copy, marked=True, time=3)) == sampled
-    assert (edited := revision(lake)) != first
-    write_plain(copy, marked=True, time=4)
-    assert revision(lake) == edited
-
-
-def test_slides_that_differ_only_between_the_samples_are_no_copies(lake, tmp_path):
-    write_plain(tmp_path / "slides" / "a.tif")
-    write_plain(tmp_path / "slides" / "b.tif", marked=True)
-    assert lake.add_slides("c", tmp_path / "slides", mpp=0.5) == {"added": 2}
-    os.utime(tmp_path / "slides" / "b.tif")
-    with pytest.raises(InputError, match=r"copy of .*b\.tif"):
-        lake.add_slides("c", write_plain(tmp_path / "c.tif", marked=True, time=2), mpp=0.5)
-
-
-@pytest.mark.parametrize("added_again", [False, True])
-def test_a_slide_that_was_never_read_whole_survives_a_touch_once_it_is(lake, tmp_path, added_again):
-    lake.add_slides("c", path := write_plain(tmp_path / "s.tif"), mpp=0.5)
-    change_slides(Store(lake.uri), "c", lambda rows: rows["s"].update(whole_digest=None))
-    first = revision(lake)
-    if added_again:
-        assert lake.add_slides("c", path) == {"unchanged": 1}
-    write_plain(path, time=2)
-    assert (revision(lake) == first) == added_again

@@ -30,10 +30,20 @@ def add_slides(
     sheet: Sheet = None,
     encoding: Encoding = None,
     replace: Replace = False,
+    read_whole: Annotated[
+        bool, Option("--read-whole", help="Hash the slides that have no hash yet, so that a touch keeps their vectors.")
+    ] = False,
 ) -> None:
     """Register slide files, folders or a manifest table."""
     open_lake(context).add_slides(
-        cohort, *paths, patient_regex=patient_regex, mpp=mpp, sheet=sheet, encoding=encoding, replace=replace
+        cohort,
+        *paths,
+        patient_regex=patient_regex,
+        mpp=mpp,
+        sheet=sheet,
+        encoding=encoding,
+        replace=replace,
+        read_whole=read_whole,
     )
 
 

@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,6 +25,7 @@ from slidelake.console import log
 from slidelake.embedding.extractor import Extractor
 from slidelake.embedding.job import Job, Outcome
 from slidelake.errors import SlidelakeError
+from slidelake.slides import files
 from slidelake.store.vectors import Staged, VectorTable, slide_rows
 from slidelake.threads import ahead
 
@@ -37,6 +38,9 @@ class Task:
     identity: dict[str, Any]
     """The slide's cohort, patient, name and revision."""
     size: int
+    stamp: str | None = None
+    """The file's size and time, which must still stand once it is embedded."""
+    needs_digest: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Done:
     background: int = 0
     worked_s: float = 0.0
     waited_s: float = 0.0
+    whole_digest: str | None = None
 
 
 Event = Wants | Advanced | Done | logging.LogRecord | Exception
@@ -81,7 +86,8 @@ class Embedder:
         self._stopped = False
         self._inbox: queue.Queue[Task | None] = queue.Queue()
         self._outbox: queue.Queue[Event] = queue.Queue()
-        self._open: dict[int, tuple[Task, ExitStack]] = {}
+        self._open: dict[int, tuple[Task, ExitStack, Future[str] | None]] = {}
+        self._hasher = ThreadPoolExecutor(1, "hash")
         if setup.in_ray:
             log.addHandler(logging.handlers.QueueHandler(self._outbox))
         self._thread = threading.Thread(target=self._guarded, args=[self._work], daemon=True)
@@ -92,6 +98,7 @@ class Embedder:
         self._stopped = True
         self.give(None)
         self._thread.join(_STOP_S)
+        self._hasher.shutdown(wait=False, cancel_futures=True)
 
     def give(self, task: Task | None) -> None:
         self._inbox.put(task)
@@ -151,7 +158,9 @@ class Embedder:
     def _fetch(self, task: Task) -> Job:
         copy = ExitStack()
         path = copy.enter_context(remote.local_copy(task.job.uri))
-        self._open[task.job.number] = task, copy
+        # While the slide is embedded, so that the two share one read of the disk and the device waits for neither.
+        digest = self._hasher.submit(files.whole_digest, path) if task.needs_digest else None
+        self._open[task.job.number] = task, copy, digest
         return replace(task.job, uri=str(path))
 
     def _advance(self, job: Job, share: float, patches: int) -> None:
@@ -160,7 +169,8 @@ class Embedder:
         self._outbox.put(Advanced(job.number, share, patches))
 
     def _write(self, outcome: Outcome) -> None:
-        task, copy = self._open.pop(outcome.job.number)
+        task, copy, digest = self._open.pop(outcome.job.number)
+        whole_digest = digest.result() if digest and not digest.exception() else None
         copy.close()
         staged = {}
         for name, vectors in outcome.vectors.items():
@@ -177,4 +187,4 @@ class Embedder:
             table = self._setup.tables[name]
             staged[name] = remote.patiently(functools.partial(table.stage, [rows]), table.uri)
         counts = outcome.unreadable, outcome.background, outcome.worked_s, outcome.waited_s
-        self._outbox.put(Done(task.job.number, outcome.failure, staged, *counts))
+        self._outbox.put(Done(task.job.number, outcome.failure, staged, *counts, whole_digest))

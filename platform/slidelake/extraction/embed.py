@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -14,8 +15,10 @@ from slidelake.console import log, progress
 from slidelake.embedding.job import MAX_UNREADABLE, TIMEOUT_S, Job
 from slidelake.errors import InputError, PartlyFailedError, SlideError, counted
 from slidelake.extraction.commits import Committer, record_failures
+from slidelake.extraction.digests import DigestRecorder
 from slidelake.extraction.request import Wanted, as_stored
 from slidelake.ingest.catalogue import SlideRow
+from slidelake.ingest.slide_files import is_untouched
 from slidelake.ingest.slides import refresh_slides
 from slidelake.slides import files
 from slidelake.store.store import Store
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 _FP8_SLIDES = 4
 _MANY_FRAGMENTS = 2000
 _STARVED_SHARE, _STARVED_S = 0.2, 60
+_WRITTEN_TO = "its file was written to, or moved, while the job ran. Run embed again"
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,12 @@ def _failure(slide: SlideRow, extractor: str, cause: str) -> dict[str, Any]:
     return _identity(slide) | {"extractor": extractor, "cause": cause}
 
 
+def _change_of(task: Task) -> str | None:
+    """The vectors and the digest of a file that was written to may be of its old bytes, its new ones, or both."""
+    unchanged = functools.partial(is_untouched, {"uri": task.job.uri, "stamp": task.stamp})
+    return _WRITTEN_TO if task.stamp and not remote.patiently(unchanged, task.job.uri) else None
+
+
 def _embed(
     store: Store,
     work: Work,
@@ -142,6 +152,8 @@ def _embed(
                 Job(slide["uri"], slide["mpp"], names, limits.max_unreadable, number=number),
                 _identity(slide),
                 size=files.stamped_bytes(slide["stamp"]) * len(names),
+                stamp=slide["stamp"],
+                needs_digest=not slide["whole_digest"],
             )
             for number, (slide, names) in enumerate(work)
         ]
@@ -179,7 +191,11 @@ def run_tasks(
     shares, counts = [0.0] * len(tasks), Counter[str]()
     completed, started, stored = 0.0, None, set()
     worked_s = waited_s = 0.0
-    with progress("Embedding", sum(task.size for task in tasks)) as show, Committer(store) as committer:
+    with (
+        progress("Embedding", sum(task.size for task in tasks)) as show,
+        DigestRecorder(store) as digests,
+        Committer(store) as committer,
+    ):
         for event in embed_on_cluster(tasks, setup, resources, timeout_s=limits.timeout_s, **options):
             if event is None:
                 committer.tick()
@@ -191,11 +207,13 @@ def run_tasks(
             completed, shares[event.number] = completed + (share - shares[event.number]) * task.size, share
             if isinstance(event, Advanced):
                 counts["read"] += event.patches
-            elif event.failure:
+            elif failure := event.failure or _change_of(task):
                 counts["done"] += 1
-                failures += [_failure(task.identity, name, event.failure) for name in task.job.extractors]
+                failures += [_failure(task.identity, name, failure) for name in task.job.extractors]
             else:
                 committer.add(task.identity, event.staged)
+                if event.whole_digest:
+                    digests.add(task.identity | {"stamp": task.stamp, "whole_digest": event.whole_digest})
                 stored.add(task.identity["revision"])
                 patches = next(iter(event.staged.values())).fragments[0].physical_rows
                 counts.update(done=1, patches=patches, unreadable=event.unreadable, background=event.background)

@@ -4,32 +4,31 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from slidelake import remote
-from slidelake.console import log, progress
-from slidelake.errors import SlideError, counted
-from slidelake.ingest.catalogue import SlideRow, change_slides
+from slidelake.console import progress
+from slidelake.errors import SlideError
+from slidelake.ingest.catalogue import SlideRow
 from slidelake.ingest.manifest import Listing
 from slidelake.slides import files, scale
 from slidelake.slides.names import slide_name
-from slidelake.store.store import Store, revision_of
+from slidelake.store.store import revision_of
 
 THREADS = 8
-_DIGESTS_PER_COMMIT = 200
-_NOTICEABLE_BYTES = 10 << 30
 
 
 def inspect_slides(
-    listings: Sequence[Listing], mpp: float | None, known: Iterable[SlideRow]
+    listings: Sequence[Listing], mpp: float | None, known: Iterable[SlideRow], *, read_whole: bool = False
 ) -> tuple[dict[str, SlideRow], dict[str, str]]:
-    """By file, the columns of `slides` that it gives, or why it is refused."""
+    """By file, the columns of `slides` that it gives, or why it is refused. `known` rows may gain digests."""
     rows = list(known)
     by_uri, by_digest, by_name = ({row[key]: row for row in rows} for key in ("uri", "digest", "slide"))
 
     def inspect(listing: Listing) -> SlideRow | str:
         try:
             file, stated = _measure(listing.file, by_uri.get(listing.file, {}))
-            twin = by_digest.get(file["digest"])
-            if twin and twin["stamp"] != file["stamp"]:
-                _whole_digest(file)  # it will be needed, and here it is read in parallel
+            if read_whole:
+                _whole_digest(file)
+            if twin := by_digest.get(file["digest"]):
+                same_content(file, twin)  # takes any whole digests that will be needed, here in parallel
             old = by_uri.get(listing.file) or twin or by_name.get(slide_name(listing.file), {})
             return file | _scale(listing.mpp, stated, mpp, old, file)
         except SlideError as error:
@@ -102,28 +101,37 @@ def still_holds(row: SlideRow) -> bool:
 
 
 def same_content(file: SlideRow, known: SlideRow) -> bool:
-    """The samples settle most differences. Where they agree on a file that may have been written to, all bytes do."""
+    """Whether a file is a known slide, by its samples and, if it may have been written to, by all its bytes.
+
+    Where the earlier bytes were never hashed and are gone, the samples must do: see `may_hide_edit`.
+    """
     if file["digest"] != known["digest"]:
         return False
-    in_place = file["uri"] == known["uri"]
-    if file["stamp"] == known["stamp"] and (in_place or not remote.exists(known["uri"])):
+    same_name = slide_name(file["uri"]) == slide_name(known["uri"])
+    if file["stamp"] == known["stamp"] and (same_name or not remote.exists(known["uri"])):
         return True
     if known["whole_digest"] or is_untouched(known):
         return _whole_digest(file) == _whole_digest(known)
-    # The earlier bytes were never read whole. Copying changes the time, but in place it is writing that does.
-    return not in_place
+    return True
+
+
+def may_hide_edit(file: SlideRow, known: SlideRow) -> bool:
+    """Whether only the samples say that a file with a new time is unchanged."""
+    unproven = file["digest"] == known["digest"] and not known["whole_digest"]
+    return unproven and not files.keeps_time(file["stamp"], known["stamp"])
 
 
 def with_file(row: SlideRow, file: SlideRow, *, same: bool) -> SlideRow:
     """A slide's row, once `file` is its file. A new revision puts its vectors out of date."""
     new = row | file
+    same = same and not may_hide_edit(file, row)  # even with no vectors yet: a running job may be making them
     if same:
         new["whole_digest"] = file["whole_digest"] or row["whole_digest"]
         if new["mpp"] == row["mpp"]:
             return new
     samples_agree = row["digest"] == new["digest"]
-    if samples_agree and not (same and row["revision"] == _revision(row)):  # an edit lies between the samples
-        return new | {"revision": _revision(new, _whole_digest(new))}
+    if samples_agree and not (same and row["revision"] == _revision(row)):  # an edit may lie between the samples
+        return new | {"revision": _revision(new, new["whole_digest"] or new["stamp"])}
     return new | {"revision": _revision(new)}
 
 
@@ -134,41 +142,16 @@ def _revision(row: SlideRow, *more: str) -> int:
 def _whole_digest(row: SlideRow) -> str:
     if not row["whole_digest"]:
         with remote.local_copy(row["uri"]) as path:
-            row["whole_digest"] = files.whole_digest(path)
+            digest = files.whole_digest(path)
+        if not is_untouched(row):
+            raise SlideError(f"{row['uri']} was written to while it was read. Try again once it is complete")
+        row["whole_digest"] = digest
     return row["whole_digest"]
 
 
-def record_whole_digests(store: Store, cohort: str, slides: Iterable[SlideRow]) -> None:
-    """Read slides whole, once, so that a touch or a copy can later be told from an edit. It may be interrupted."""
-    lacking = [row for row in slides if not row["whole_digest"]]
-    if (size := sum(files.stamped_bytes(row["stamp"]) for row in lacking)) > _NOTICEABLE_BYTES:
-        log.info(
-            "The slides can be used now. Reading %s whole (%.0f GB), to tell later whether a file has changed.",
-            counted(len(lacking), "slide"),
-            size / 1e9,
-        )
-    unrecorded: list[SlideRow] = []
-
-    def read(row: SlideRow) -> SlideRow:
-        try:
-            _whole_digest(row)
-        except (SlideError, OSError) as error:
-            log.warning("%s could not be read to its end: %s.", row["uri"], error)
-        return row
-
-    def enter(stored: dict[str, SlideRow]) -> None:
-        for row in unrecorded:
-            if stored.get(row["slide"], {}).get("stamp") == row["stamp"] and is_untouched(row):
-                stored[row["slide"]]["whole_digest"] = row["whole_digest"]
-
-    with ThreadPoolExecutor(THREADS) as pool, progress("Reading slides", len(lacking)) as show:
-        try:
-            for done, row in enumerate(pool.map(read, lacking), 1):
-                unrecorded.append(row)
-                if len(unrecorded) == _DIGESTS_PER_COMMIT:
-                    change_slides(store, cohort, enter)
-                    unrecorded.clear()
-                show(done, f"{done:,} of {len(lacking):,}")
-        finally:
-            if unrecorded:
-                change_slides(store, cohort, enter)
+def enter_whole_digests(slides: dict[str, SlideRow], read: Iterable[SlideRow]) -> None:
+    """Give `slides` the digests of the rows that were `read`, unless their files have changed since."""
+    for row in read:
+        stored = slides.get(row["slide"], {})
+        if row["whole_digest"] and all(stored.get(key) == row[key] for key in ("revision", "stamp")):
+            stored["whole_digest"] = row["whole_digest"]

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from slidelake import remote
@@ -13,9 +13,10 @@ from slidelake.ingest.listing import list_slides
 from slidelake.ingest.manifest import Listing, store_own_columns
 from slidelake.ingest.slide_files import (
     THREADS,
+    enter_whole_digests,
     inspect_slides,
     is_untouched,
-    record_whole_digests,
+    may_hide_edit,
     same_content,
     still_holds,
     with_file,
@@ -38,16 +39,18 @@ def add_slides(
     sheet: str | None = None,
     encoding: str | None = None,
     replace: bool = False,
-    read_whole: bool = True,
+    read_whole: bool = False,
 ) -> dict[str, int]:
-    """Count the slides by what happened to them. A lake that will not last need not `read_whole` its slides."""
+    """Count the slides by what happened to them. `read_whole` hashes those that have no whole digest yet."""
     if mpp is not None and not scale.FINEST_MPP <= mpp <= scale.COARSEST_MPP:
         raise InputError(f"--mpp {mpp:g} is no scanner's. Give µm per pixel: about 0.25 at 40×, or 0.5 at 20×.")
     intake = Intake(store, cohort, Naming(patient_regex, replace=replace, refine=True))
     listed, unlocated = list_slides(paths, pictures=mpp is not None, sheet=sheet, encoding=encoding)
     listings = [listing for listing in listed if not intake.is_purged(slide_name(listing.file), listing.patient)]
-    files, unreadable = inspect_slides(listings, mpp, read_slides(store, cohort).values())
-    entry = _Entry(intake, [(listing, files[listing.file]) for listing in listings if listing.file in files], replace)
+    known = read_slides(store, cohort).values()
+    files, unreadable = inspect_slides(listings, mpp, known, read_whole=read_whole)
+    opened = [(listing, files[listing.file]) for listing in listings if listing.file in files]
+    entry = _Entry(intake, opened, known, _embedded_slides(store, cohort) if known else set(), replace)
     if files:
         change_slides(store, cohort, entry.enter)
     own = {entry.rows[row.file]["slide"]: row.own for row in listings if row.own and row.file in entry.rows}
@@ -58,9 +61,7 @@ def add_slides(
         patients = len({row["patient"] for row in store.slides(cohort)})
         summary = ", ".join(f"{count:,} {change}" for change, count in counts.items())
         log.info("Slides: %s. %s has %s.", summary, cohort, counted(patients, "patient"))
-    if counts[_CHANGED]:
-        changed = [slide for slide, change in entry.changes.items() if change == _CHANGED]
-        log.warning("Slides whose contents or scale changed: %s.", some(changed))
+    _report_changes([slide for slide, change in entry.changes.items() if change == _CHANGED], entry.unproven)
     if mpp and (overruled := sum(row["mpp_source"] != "option" and row["mpp"] != mpp for row in files.values())):
         log.warning(
             "--mpp was not used for %s of known scale. To correct a scale, give it in a manifest's mpp column.",
@@ -69,28 +70,46 @@ def add_slides(
     counts["purged"] = len(listed) - len(listings)
     intake.report(entry.changes, counts["purged"])
     failures = unlocated | unreadable | entry.failures
-    try:
-        if read_whole:
-            record_whole_digests(store, cohort, entry.rows.values())
-    except KeyboardInterrupt:
-        if failures:
-            log.warning("Refused %s: %s. Add one again to see why.", counted(len(failures), "slide"), some(failures))
-        raise
     refuse(failures, total=len(listed) + len(unlocated), what="slides were refused")
     return dict(+counts)
+
+
+def _embedded_slides(store: Store, cohort: str) -> set[str]:
+    extractors = (extractor for extractor in store.extractors().values() if not extractor.imported)
+    return {slide for extractor in extractors for own, slide in store.contents(extractor).current if own == cohort}
+
+
+def _report_changes(changed: Sequence[str], unproven: Collection[str]) -> None:
+    if certain := [slide for slide in changed if slide not in unproven]:
+        log.warning("Slides whose contents or scale changed: %s.", some(certain))
+    if doubtful := [slide for slide in changed if slide in unproven]:
+        log.warning(
+            "The lake has no hash to show that these slides were only touched or copied, so their vectors are out of "
+            "date: %s. `add-slides --read-whole` protects the slides whose files are still as they were.",
+            some(doubtful),
+        )
 
 
 class _Entry:
     """Enters files in a cohort's rows: each as a new slide, as a known one, or not at all."""
 
-    def __init__(self, intake: Intake, files: Sequence[tuple[Listing, SlideRow]], replace: bool) -> None:
+    def __init__(
+        self,
+        intake: Intake,
+        files: Sequence[tuple[Listing, SlideRow]],
+        known: Collection[SlideRow],
+        embedded: Collection[str],
+        replace: bool,
+    ) -> None:
         self._intake, self._files, self._replace = intake, files, replace
+        self._known, self._embedded = known, embedded
         self._begin({})
 
     def _begin(self, slides: dict[str, SlideRow]) -> None:
         self.rows: dict[str, SlideRow] = {}  # by file
         self.changes: dict[str, str] = {}  # by slide
         self.failures: dict[str, str] = {}
+        self.unproven: set[str] = set()
         self._slides = slides
         self._by_uri = {row["uri"]: name for name, row in slides.items()}
         self._by_digest: dict[str, list[str]] = {}
@@ -98,6 +117,7 @@ class _Entry:
             self._by_digest.setdefault(row["digest"], []).append(name)
 
     def enter(self, slides: dict[str, SlideRow]) -> None:
+        enter_whole_digests(slides, self._known)
         self._begin(slides)
         # Files that the cohort has go first, so that their copies and namesakes are the ones refused.
         for listing, file in sorted(self._files, key=lambda pair: pair[0].file not in self._by_uri):
@@ -113,6 +133,10 @@ class _Entry:
         new = with_file(self._intake.row(name, listing, old, same_content=is_that_file), file, same=same)
         self._slides[new["slide"]] = self.rows[listing.file] = new
         self._by_digest.setdefault(new["digest"], []).append(new["slide"])
+        if old and may_hide_edit(file, old) and old["mpp"] == new["mpp"]:
+            self.unproven.add(new["slide"])
+            if new["slide"] not in self._embedded:  # the doubt costs nothing, so it is no change to report
+                old = old | {"revision": new["revision"]}
         self.changes[new["slide"]] = _change(old, new)
 
     def _earlier(self, name: str, file: SlideRow) -> tuple[SlideRow | None, bool]:
@@ -164,15 +188,20 @@ def refresh_slides(store: Store, cohort: str, slides: Sequence[SlideRow]) -> dic
         touched = [row for row, changed in zip(slides, pool.map(is_touched, slides), strict=True) if changed]
     files, failures = inspect_slides([Listing(row["uri"]) for row in touched], None, touched)
 
+    changed: set[str] = set()
+
     def enter(stored: dict[str, SlideRow]) -> None:
         for name, old in stored.items():
             if file := files.get(old["uri"]):
                 stored[name] = with_file(old, file, same=same_content(file, old))
                 if stored[name]["revision"] != old["revision"]:
-                    log.info("%s has changed, so its vectors are out of date.", old["uri"])
+                    changed.add(name)
 
     if files:
+        embedded = _embedded_slides(store, cohort)
         change_slides(store, cohort, enter)
+        unproven = {row["slide"] for row in touched if row["uri"] in files and may_hide_edit(files[row["uri"]], row)}
+        _report_changes(sorted(changed & embedded), unproven)
     return {uri: cause.replace("--mpp", "`add-slides --mpp`") for uri, cause in failures.items()}
 
 

@@ -64,6 +64,12 @@ def stamped_bytes(stamp: str) -> int:
     return int(stamp.partition(":")[0])
 
 
+def keeps_time(stamp: str, earlier: str) -> bool:
+    """Whether a stamp is the earlier one, or that one as an archive or a coarser file system has rounded it."""
+    lost_ns = int(earlier.partition(":")[2]) - int(stamp.partition(":")[2])
+    return -1_000 < lost_ns < 1_000_000_000
+
+
 def content_digest(path: Path) -> str:
     """A digest of each file's size and evenly spread samples. It tells slides apart, but may miss an edit."""
     digest = hashlib.sha256()
