@@ -31,6 +31,44 @@ def test_a_holdout_keeps_its_ratios():
     assert [len(part) for part in (split.train, split.validation, split.test)] == [160, 20, 20]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_holdout_in_percent_keeps_its_ratios_and_its_share_of_positives(seed):
+    positive = np.arange(150) < 50
+    (split,) = Splitter(positive, np.arange(150), 0.25).holdout((70, 15, 15), seed)
+    parts = split.train, split.validation, split.test
+    np.testing.assert_allclose([len(part) for part in parts], [105, 22.5, 22.5], atol=1)
+    np.testing.assert_allclose([positive[part].sum() for part in parts], [35, 7.5, 7.5], atol=1)
+
+
+@given(st.integers(0, 1000), st.integers(3, 20), st.tuples(*[st.integers(1, 80)] * 3))
+def test_every_part_of_a_holdout_has_both_classes(seed, positives, ratios):
+    positive = np.arange(60) < positives
+    (split,) = Splitter(positive, np.arange(60), 0.25).holdout(ratios, seed)
+    parts = split.train, split.validation, split.test
+    assert sorted(np.concatenate(parts)) == list(range(60))
+    assert [set(positive[part]) for part in parts] == [{False, True}] * 3
+
+
+def test_each_seed_deals_the_groups_anew_and_evenly():
+    random = np.random.default_rng(0)
+    sites = np.repeat(np.arange(30), np.arange(30) + 5)
+    positive = random.random(len(sites)) < 0.2
+    seen = set()
+    for seed in range(5):
+        tests = [split.test for split in Splitter(positive, sites, 0.25).folds(5, seed)]
+        seen.add(frozenset(frozenset(sites[test]) for test in tests))
+        np.testing.assert_allclose([len(test) for test in tests], len(sites) / 5, rtol=0.1)
+        np.testing.assert_allclose([positive[test].mean() for test in tests], positive.mean(), atol=0.04)
+    assert len(seen) == 5
+
+
+@given(st.integers(0, 1000), st.lists(st.integers(1, 200), min_size=3, max_size=6))
+def test_no_part_is_empty_however_uneven_the_groups(seed, sizes):
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    (split,) = Splitter(np.arange(len(groups)) % 2, groups, 0.25).holdout((98, 1, 1), seed)
+    assert all(map(len, (split.train, split.validation, split.test)))
+
+
 def test_a_given_split_is_followed():
     splitter = Splitter(np.zeros(12, int), np.arange(12), 0.25)
     (split,) = splitter.given(["Train"] * 8 + ["val"] * 2 + ["TEST"] * 2, seed=0)

@@ -1,6 +1,5 @@
 """Dividing patients. Those who share a group, and always those who share a name, stay on one side."""
 
-import itertools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from slidelake.errors import InputError, some
+from slidelake.training.dealing import deal
 
 _PARTS = {"train": "train", "training": "train", "val": "validation", "valid": "validation"}
 _PARTS |= {"validation": "validation", "test": "test", "testing": "test"}
@@ -59,9 +59,7 @@ class Splitter:
         return [self.around(test, seed, fold) for fold, test in enumerate(parts)]
 
     def holdout(self, ratios: tuple[int, int, int], seed: int) -> list[Split]:
-        parts = self._partition(np.arange(len(self.strata)), sum(ratios), seed)
-        cuts = np.cumsum([0, *ratios])
-        train, validation, test = (np.sort(np.concatenate(parts[a:b])) for a, b in itertools.pairwise(cuts))
+        train, validation, test = self._deal(np.arange(len(self.strata)), ratios, seed)
         return [Split(seed, 0, train, validation, test, self.groups)]
 
     def given(self, values: Sequence[str], seed: int) -> list[Split]:
@@ -81,21 +79,25 @@ class Splitter:
         """Everyone else trains, but for an inner validation split."""
         rest = np.setdiff1d(np.arange(len(self.strata)), test)
         count = min(round(1 / self.validation_share), max(2, len(set(self.groups[rest]))))
-        validation = min(self._partition(rest, count, seed), key=lambda it: abs(len(it) - len(rest) / count))
+        parts = self._partition(rest, count, seed)
+        validation = min(parts, key=lambda part: abs(len(part) - len(rest) / count))
         return Split(seed, fold, np.setdiff1d(rest, validation), validation, test, self.groups)
 
     def _partition(self, patients: np.ndarray, count: int, seed: int) -> list[np.ndarray]:
-        from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # a second to import
+        """Into parts of equal size."""
+        from sklearn.model_selection import StratifiedKFold  # a second to import
 
-        strata, groups = self.strata[patients], self.groups[patients]
+        strata = self.strata[patients]
+        # scikit-learn's way with groups barely heeds the seed, and it refuses strata that are all smaller than `count`.
+        if len(set(self.groups[patients])) < len(patients) or np.bincount(strata).max(initial=0) < count:
+            return self._deal(patients, [1] * count, seed)
+        with warnings.catch_warnings(action="ignore"):  # a stratum may be smaller than the number of folds
+            folds = StratifiedKFold(count, shuffle=True, random_state=seed).split(strata, strata)
+            return [patients[part] for _, part in folds]
+
+    def _deal(self, patients: np.ndarray, shares: Sequence[int], seed: int) -> list[np.ndarray]:
+        groups, count = self.groups[patients], len(shares)
         if (distinct := len(set(groups))) < count:
             raise InputError(f"{distinct} patients or groups cannot be split {count} ways. Use more, or fewer folds")
-        kind = StratifiedKFold if distinct == len(groups) else StratifiedGroupKFold
-        strata = strata if np.bincount(strata).max() >= count else np.zeros_like(strata)
-        with warnings.catch_warnings(action="ignore"):  # a stratum may be smaller than the number of folds
-            parts = [
-                patients[part] for _, part in kind(count, shuffle=True, random_state=seed).split(strata, strata, groups)
-            ]
-        if not all(map(len, parts)):
-            raise InputError(f"its groups are too uneven for {count} folds. Use fewer folds")
-        return parts
+        parts = deal(self.strata[patients], groups, shares, seed)
+        return [patients[parts == part] for part in range(count)]
