@@ -100,3 +100,22 @@ def test_the_trivial_predictor_calls_the_majority_class():
     assert found["accuracy"] == pytest.approx(1 - targets.mean())
     assert (found["auroc"], found["balanced_accuracy"], found["recall"], found["f1"]) == (0.5, 0.5, 0, 0)
     assert np.isnan(found["precision"])
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "classes"),
+    [
+        ("low", "high", ("low", "high")),
+        ("MSS", "MSI", ("MSS", "MSI")),
+        ("benign", "malignant", ("benign", "malignant")),
+        (1, 0, ("0", "1")),
+        ("1", "0", ("0", "1")),
+        (True, False, ("false", "true")),
+    ],
+)
+def test_of_two_words_the_rarer_is_positive_unless_classes_says_otherwise(common, rare, classes):
+    rows = pa.table({"target": [common] * 7 + [rare] * 3 + [None] * 5})
+    labelled = Classification().read(rows)
+    assert labelled.task.classes == classes
+    assert f"{classes[1]} (the positive class)" in labelled.task.describe(labelled.targets[:10])
+    assert Classification(classes=classes[::-1]).read(rows).task.classes == classes[::-1]

@@ -14,6 +14,7 @@ from slidelake.evaluation import weighted
 from slidelake.tasks.base import Array, Calibration, Columns, Labelled, Task, column
 
 MAX_CLASSES = 100
+_NO_AND_YES = {("0", "1"), ("false", "true")}  # numbers and truth values that a query has made text
 
 
 def _as_text(value: Any) -> str:
@@ -24,6 +25,14 @@ def _as_text(value: Any) -> str:
     return str(value)
 
 
+def _default_order(counts: Counter[Any]) -> tuple[str, ...]:
+    """Sorted. But the alphabet says nothing of which of two words is the finding, so there the rarer comes second."""
+    ordered = sorted(counts)
+    if len(ordered) == 2 and isinstance(ordered[0], str) and tuple(map(str.casefold, ordered)) not in _NO_AND_YES:
+        ordered.sort(key=lambda word: -counts[word])
+    return tuple(map(_as_text, ordered))
+
+
 class Classification(Task):
     losses: ClassVar = ("cross_entropy", "mse")
     linear_loss: ClassVar = "cross_entropy"
@@ -31,7 +40,7 @@ class Classification(Task):
     kind: Literal["classification"] = "classification"
     loss: Literal["cross_entropy", "mse"] = "cross_entropy"
     classes: tuple[str, ...] = ()
-    """By default the target's values, sorted. Of two, the second is the positive one."""
+    """Of two, the second is the positive one. By default the target's values, in the order of `_default_order`."""
 
     @field_validator("classes", mode="before")
     @classmethod
@@ -53,7 +62,7 @@ class Classification(Task):
 
     def read(self, rows: pa.Table) -> Labelled:
         values = [None if it != it else it for it in column(rows, "target").to_pylist()]
-        found = tuple(map(_as_text, sorted({it for it in values if it is not None})))
+        found = _default_order(Counter(value for value in values if value is not None))
         classes = self.classes or found
         if not 2 <= len(classes) <= MAX_CLASSES:
             raise InputError(
