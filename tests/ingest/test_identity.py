@@ -131,6 +131,26 @@ def test_normal_tissue_stays_out_of_bags(lake, bring, tumour, normal, column, wo
     assert mean == pytest.approx(vectors_of(tumour).astype(float).mean(axis=0), abs=1e-3)
 
 
+def test_a_tissue_type_keeps_what_a_name_says_of_the_tumour(lake, bring):
+    slides = {f"TCGA-ZZ-0001-{code}A-01-TS1": kind for code, kind in [("01", "primary"), ("06", "metastatic")]}
+    bring(list(slides), "slide,Tissue Type\n" + "".join(f"{slide},Tumor\n" for slide in slides))
+    assert by_slide(lake, "sample_type") == slides
+
+
+def test_a_table_names_a_slide_whose_file_has_a_stray_space(lake, bring):
+    bring(["a ", " b"], "slide,patient\na ,P1\nb,P2\n")
+    assert by_slide(lake, "patient") == {"a ": "P1", " b": "P2"}
+
+
+def test_a_missing_file_is_not_replaced_by_another_batchs(lake, tmp_path):
+    for seed, file in enumerate(["2019/002.svs", "2020/001.svs"]):
+        small_slide(tmp_path / "slides" / file, seed=seed)
+    (table := tmp_path / "slides.csv").write_text("path,patient\n/old/2019/001.svs,P1\n/old/2019/002.svs,P2\n")
+    with pytest.raises(PartlyFailedError, match=r"2019/001\.svs: the file is not there"):
+        lake.add_slides("c", table, tmp_path / "slides")
+    assert by_slide(lake, "patient") == {"001": "001", "002": "P2"}
+
+
 def test_a_missing_file_is_not_replaced_by_another_patients(lake, tmp_path, bring):
     small_slide(tmp_path / "slides" / "P1" / "HE.svs")
     (table := tmp_path / "slides.csv").write_text("path,patient\nslides/P2/HE.svs,P2\n")
@@ -193,3 +213,9 @@ def test_a_purged_patient_is_skipped_under_every_spelling(lake, tmp_path, bring)
         {"patient": "1", "age": 10, "grade": "III"}
     ]
     assert [sheet.rows.num_rows for sheet in read_sheets(Store(lake.uri), "labels")] == [1, 1]
+
+
+def test_an_empty_manifest_path_is_not_taken_for_none(lake, tmp_path):
+    write_h5(tmp_path / "features" / "s.h5", features=vectors_of("s"))
+    with pytest.raises(InputError, match="Is a variable unset"):
+        lake.import_features("c", tmp_path / "features", extractor="e", manifest="")

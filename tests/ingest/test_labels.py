@@ -47,7 +47,7 @@ def test_the_primary_tumour_is_preferred(lake, tmp_path, caplog):
         lake, tmp_path, "patient,sample,v\n" + "".join(f"TCGA-AA-{s[:4]},TCGA-AA-{s},{v}\n" for s, v in rows.items())
     )
     assert answer(lake, "SELECT patient, v FROM labels ORDER BY v") == [("TCGA-AA-0001", 1), ("TCGA-AA-0002", 2)]
-    assert "TCGA-AA-0002 have no row of a primary" in caplog.text
+    assert "no row of a primary tumour for TCGA-AA-0002" in caplog.text
 
 
 def test_a_disputed_value_is_null_and_reported(lake, tmp_path):

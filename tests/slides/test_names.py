@@ -50,6 +50,9 @@ def test_only_known_extensions_are_cut_from_a_name(file, name):
         ("recurrent", ["Recurrent Tumor", "recurrence"]),
         ("metastatic", ["Metastatic", "Additional Metastatic", "metastasis"]),
         ("tumor", ["tumor_tissue", "Tumor"]),
+        ("tumor margin", ["Tumor margin"]),
+        ("liver metastasis", ["Liver metastasis"]),
+        ("non-metastatic", ["Non-metastatic"]),
         (None, ["abnormal", "Solid Tissue", "FFPE", "tumor and normal", ""]),
     ],
 )

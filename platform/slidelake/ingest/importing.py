@@ -54,7 +54,7 @@ def import_features(
     intake = Intake(store, cohort, Naming(patient_regex, replace=replace))
     files, unsearched = find_features(paths)
     listed = None
-    if manifest:
+    if manifest is not None:
         files = [file for file in files if os.path.realpath(file) != os.path.realpath(manifest)]  # it may be Parquet
         with remote.local_copy(remote.resolve(manifest)) as path:
             listed = _match(read_manifest(path, sheet, encoding), files, intake, path.name)

@@ -136,5 +136,5 @@ def choose_rows(column: IdColumn, patients: Patients, sample_types: Lookup, skip
     if dropped:
         log.info("%s: left out %s.", file, ", ".join(f"{counted(rows, 'row')} {why}" for why, rows in dropped.items()))
     if late := [name for name, kind in best.items() if name in patients.names and kind in _PREFERENCE[2:-1]]:
-        log.warning("%s: %s have no row of a primary tumour, so a later sample's is used.", file, some(late))
+        log.warning("%s: there is no row of a primary tumour for %s, so a later sample's is used.", file, some(late))
     return kept

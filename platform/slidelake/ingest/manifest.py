@@ -54,13 +54,13 @@ def read_manifest(path: Path, sheet: str | None, encoding: str | None) -> list[L
         raise InputError(f"{path}: the {mpp} column must be µm/px, as numbers or empty, but {cause}.")
     own = table.others({file, patient, mpp, *map(table.find, _DESCRIPTIONS)}, reserved=SLIDES.names)
     own_rows = pa.table(own)
-    names = filter(None, table.texts[file])
+    names = [name.replace("\\", "/") for name in table.texts[file] if name]
     patients = without_decimals(table.texts[patient]) if patient else [None] * len(rows)
     listings = []
-    for at, (name, described) in enumerate(zip(names, _descriptions(table, len(rows)), strict=True)):
+    for at, (name, described) in enumerate(zip(names, _descriptions(table, names), strict=True)):
         listings.append(
             Listing(
-                file=name.replace("\\", "/"),
+                file=name,
                 patient=patients[at],
                 mpp=table.columns[mpp][at].as_py() if mpp else None,
                 described=described,
@@ -91,15 +91,24 @@ def _rows_of_slides(table: UserTable, file: str, patient: str | None) -> list[in
     return rows
 
 
-def _descriptions(table: UserTable, rows: int) -> Iterable[dict[str, str]]:
+def _descriptions(table: UserTable, files: Sequence[str]) -> Iterable[dict[str, str]]:
     columns = {key: table.texts[name] for key in (*_DESCRIPTIONS, *_TISSUE) if (name := table.find(key))}
-    for at in range(rows):
+    for at, file in enumerate(files):
         texts = {key: text for key, column in columns.items() if (text := column[at])}
         described = {key: texts[key] if key == "site" else texts[key].lower() for key in _DESCRIPTIONS if key in texts}
-        sample_types = (read_sample_type(texts.get(key, "")) for key in ("sample_type", *_TISSUE))
-        if sample_type := next(filter(None, sample_types), None):
+        if sample_type := _sample_type(texts, file):
             described["sample_type"] = sample_type
         yield described
+
+
+def _sample_type(texts: dict[str, str], file: str) -> str | None:
+    if stated := read_sample_type(texts.get("sample_type", "")):
+        return stated
+    tissue = next(filter(None, (read_sample_type(texts.get(key, "")) for key in _TISSUE)), None)
+    barcode = parse_barcode(slide_name(file))
+    if tissue and tissue != "normal" and barcode and barcode.sample_type not in (None, "normal"):
+        return barcode.sample_type  # GDC's `Tumor` says less than the name's `primary` or `metastatic`
+    return tissue
 
 
 class Matcher:
@@ -109,6 +118,7 @@ class Matcher:
         self._files: dict[str, list[str]] = {}
         for file in files:
             self._files.setdefault(slide_name(file), []).append(file)
+        self._found_folders = {_folder(file) for namesakes in self._files.values() for file in namesakes} - {""}
         self._names = Lookup((name, name) for name in self._files)
         owners: dict[str, set[str]] = {}
         for listing in listings:
@@ -120,12 +130,14 @@ class Matcher:
         return self._files.get(self._names.get(slide_name(listing.file)) or "", [])
 
     def files(self, listing: Listing) -> list[str]:
-        """A folder that holds one patient's slides is part of their names: `P1/HE.tif` is not `P2/HE.tif`."""
+        """A folder that was found, or is one patient's, is part of the name: `P1/HE.tif` is not `P2/HE.tif`."""
         namesakes, folder = self.namesakes(listing), _folder(listing.file)
-        if folder not in self._own_folders or parse_barcode(slide_name(listing.file)):
+        if parse_barcode(slide_name(listing.file)):
             return namesakes
-        if in_folder := [file for file in namesakes if _folder(file) == folder]:
-            return in_folder
+        if folder in self._found_folders:
+            return [file for file in namesakes if _folder(file) == folder]
+        if folder not in self._own_folders:
+            return namesakes
         # Slides and their features are kept in different trees, so then only another patient's folder counts.
         other_kind = [file for file in namesakes if _is_features(file) != _is_features(listing.file)]
         return [file for file in other_kind if _folder(file) == listing.patient or _folder(file) not in self._taken]

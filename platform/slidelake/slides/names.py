@@ -22,8 +22,12 @@ _CPTAC_2 = re.compile(r"X?(?P<patient>\d\d(?:BR|CO|OV)\d{3})(?![A-Z0-9])(?P<norm
 _CPTAC_3 = re.compile(r"(?P<patient>C3[LN][-.]\d{5})(?![A-Z0-9])(?P<normal>[-.](?:2[6-9]|30)(?![A-Z0-9])|\.N$)?")
 
 _NORMAL = re.compile(r"\b(normal|nat|healthy|non ?tumou?r(al|ous)?|non ?neoplastic)\b")
-_TUMOUR = re.compile(r"\b(tumou?r|cancer)\b")
-_TUMOUR_TYPES = {"metasta": "metastatic", "recurren": "recurrent", "primary": "primary"}
+_TUMOUR = re.compile(r"\b(tumou?r|cancer|primary|recurren|metasta)")
+_TUMOUR_TYPES = {  # GDC's and cBioPortal's
+    "primary": re.compile(r"(additional new )?primary( (solid )?tumou?r| blood derived cancer.*)?"),
+    "recurrent": re.compile(r"recurren(t|ce)( (solid )?tumou?r| blood derived cancer.*)?"),
+    "metastatic": re.compile(r"(additional )?metasta(tic|sis)( tumou?r)?"),
+}
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,18 @@ def parse_barcode(name: str) -> Barcode | None:
 
 
 def read_sample_type(text: str) -> str | None:
-    """The sample type in words such as GDC's `Solid Tissue Normal` or TCIA's `tumor_tissue`, if they give one."""
-    words = re.sub(r"[\W_]+", " ", text.casefold())
-    normal, tumour = _NORMAL.search(words), _TUMOUR.search(_NORMAL.sub("", words))
-    if normal:
+    """The sample type in words such as GDC's `Solid Tissue Normal` or TCIA's `tumor_tissue`, if they give one.
+
+    Words that say more of a tumour, such as `liver metastasis` or `tumor margin`, are kept.
+    """
+    words = re.sub(r"[\W_]+", " ", text.casefold()).strip()
+    tumour = _TUMOUR.search(_NORMAL.sub("", words))
+    if _NORMAL.search(words):
         return "normal" if not tumour or "adjacent" in words else None
-    return next((kind for word, kind in _TUMOUR_TYPES.items() if word in words), tumour[0] if tumour else None)
+    if not tumour:
+        return None
+    kinds = (kind for kind, pattern in _TUMOUR_TYPES.items() if pattern.fullmatch(words))
+    return next(kinds, "tumor" if words == "tumor tissue" else text.lower())
 
 
 def _sample_type(code: int) -> str:

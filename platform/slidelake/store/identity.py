@@ -157,5 +157,6 @@ def _without_extension(name: str) -> str:
 
 
 def _spelling(name: str) -> str:
-    name = unicodedata.normalize("NFC", _without_extension(name)).casefold()  # macOS parts accents from letters
+    name = unicodedata.normalize("NFC", _without_extension(name))  # macOS parts accents from letters
+    name = name.casefold().strip()  # a file's name may end in a space, but a cell is read without it
     return number[1] if (number := _NUMBER.fullmatch(name)) else name
