@@ -378,11 +378,17 @@ class Lake:
         labels: str | None = None,
         study: str | None = None,
         purge: bool = False,
+        keep: Sequence[str] = (),
     ) -> Removal:
-        """What `remove` would do: read its `effects`, then call its `carry_out`."""
+        """What `remove` would do: read its `effects`, then call its `carry_out`.
+
+        `keep` names patients who once had a slide of one who is purged, and who are other people.
+        """
         from slidelake.removal import plan_removal
 
-        return plan_removal(self._writable(), cohort, patients, slides, extractor, labels, study, purge=purge)
+        return plan_removal(
+            self._writable(), cohort, patients, slides, extractor, labels, study, purge=purge, keep=keep
+        )
 
     def remove(self, cohort: str | None = None, **what: Any) -> None:
         """Remove a cohort, its `patients`, `slides` or `labels`, an `extractor` or a `study`. Slide files stay.

@@ -1,13 +1,16 @@
 """Working out what a removal would do, so that it can be said before it is done."""
 
 import os
+import shlex
+import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from types import EllipsisType
 
 from slidelake.errors import InputError, counted, some, unknown
+from slidelake.slides.names import slide_name
 from slidelake.store import history, removal, runs
-from slidelake.store.identity import Lookup, Patients
+from slidelake.store.identity import Patients
 from slidelake.store.purge import erase, runs_using
 from slidelake.store.purged import Name, Purged, readmit, record_purge
 from slidelake.store.selection import CohortHistory, Selection
@@ -35,12 +38,17 @@ def plan_removal(
     study: str | None,
     *,
     purge: bool,
+    keep: Iterable[str],
 ) -> Removal:
     for kind, name in [("cohort", cohort), ("extractor", extractor), ("label table", labels), ("study", study)]:
         if name is not None:
             _require_name(kind, name)
     patients, slides = _as_lists(patients, slides)
     narrowed = bool(patients or slides)
+    if (keep := _as_list("patient", keep)) and not (purge and patients):
+        raise InputError(
+            "--keep says who is another person than one who is purged. Give it with --patient and --purge."
+        )
     if study and not (cohort or narrowed or extractor or labels or purge):
         return _study(store, study)
     if extractor and not (cohort or narrowed or labels or study or purge):
@@ -53,7 +61,7 @@ def plan_removal(
             "a cohort and --labels; --extractor; or --study."
         )
     if purge:
-        return _purge(store, CohortHistory(store, cohort), patients, slides)
+        return _purge(store, CohortHistory(store, cohort, every_trace=True), patients, slides, keep)
     return _slides(store, CohortHistory(store, cohort), patients, slides, extractor)
 
 
@@ -69,28 +77,38 @@ def _require_name(kind: str, name: object) -> str:
     return str(name)
 
 
+def _as_list(kind: str, names: Names | None) -> list[str]:
+    if isinstance(names, str):
+        raise InputError("Give patients and slides as lists.")
+    return [] if names is None or names is ... else [_require_name(kind, name) for name in names]
+
+
 def _as_lists(patients: Names, slides: Names) -> tuple[list[str], list[str]]:
     """Both are empty only if neither was given."""
-
-    def as_list(kind: str, names: Names | None) -> list[str]:
-        if isinstance(names, str):
-            raise InputError("Give patients and slides as lists.")
-        return [] if names is None or names is ... else [_require_name(kind, name) for name in names]
-
-    lists = as_list("patient", patients), as_list("slide", slides)
+    lists = _as_list("patient", patients), _as_list("slide", slides)
     if not any(lists) and (patients is not ... or slides is not ...):
         raise InputError("The list of patients or slides is empty, so nothing was changed. For all, leave it out.")
     return lists
 
 
 def _find(kind: str, names: list[str], known: Collection[str], purged: Purged | None = None) -> set[str]:
-    """Each name as the lake spells it. One that is purged already is taken too, so that a purge can be finished."""
-    lookup, found = Lookup((name, name) for name in known), set()
-    for name in names:
-        if (meant := lookup.get(name)) is None and not (purged and (kind, name) in purged):
-            raise unknown(kind, name, known)
-        found.add(meant or name)
-    return found
+    """Each name as the lake spells it. One that is purged already is taken too, so that a purge can be finished.
+
+    Case counts: once `p1` is gone, the same command must not take `P1`.
+    """
+    composed = {unicodedata.normalize("NFC", name): name for name in known}  # macOS parts accents from letters
+
+    def find(name: str) -> str:
+        for spelling in [name, slide_name(name)] if kind == "slide" else [name]:
+            if spelling in known:
+                return spelling
+            if found := composed.get(unicodedata.normalize("NFC", spelling)):
+                return found
+            if purged and purged.has_exactly((kind, spelling)):
+                return spelling
+        raise unknown(kind, name, known)
+
+    return set(map(find, names))
 
 
 def _slides(
@@ -123,7 +141,7 @@ def _describe(past: CohortHistory, selection: Selection) -> str:
     return f"{counted(len(owners), 'slide')} of {counted(len(set(owners.values())), 'patient')} in {past.cohort}"
 
 
-def _purge(store: Store, past: CohortHistory, patients: list[str], slides: list[str]) -> Removal:
+def _purge(store: Store, past: CohortHistory, patients: list[str], slides: list[str], keep: list[str]) -> Removal:
     """What was removed earlier can still be purged, so any name will do of which the lake has a trace."""
     purged, whole = Purged(store, past.cohort), not patients and not slides
     if not past.ever_named and not purged:
@@ -134,8 +152,12 @@ def _purge(store: Store, past: CohortHistory, patients: list[str], slides: list[
     # A label table may name a slide that the lake has forgotten, or has never had.
     known_slides = {state.slide for state in past.states} | (past.ever_named - {state.patient for state in past.states})
     chosen_slides = _find("slide", slides, known_slides, purged)
-    earlier = {patient: past.earlier_names(patient) for patient in chosen}
-    selection = replace(past.select(chosen.union(*earlier.values()), chosen_slides), whole=whole)
+    donors = {donor for patient in chosen for donor in past.donors(patient)} - chosen
+    is_repeated = all(purged.has_exactly(("patient", patient)) for patient in chosen)
+    kept = set() if is_repeated else _find("other patient", keep, past.ever_named - chosen)
+    earlier = {patient: set() if whole else _earlier_names(past, patient, donors - kept, purged) for patient in chosen}
+    names = chosen.union(*earlier.values())
+    selection = replace(past.select(names, chosen_slides), whole=whole, spared=frozenset(donors - names))
     using = runs_using(store, selection)
 
     def carry_out() -> None:
@@ -147,6 +169,22 @@ def _purge(store: Store, past: CohortHistory, patients: list[str], slides: list[
     if not whole:
         effects += _other_names(store, past, selection, earlier)
     return Removal(effects + _effects_on_history(store, using), carry_out)
+
+
+def _earlier_names(past: CohortHistory, patient: str, candidates: set[str], purged: Purged) -> set[str]:
+    if purged.has_exactly(("patient", patient)):  # an interrupted purge has decided, and may have erased the evidence
+        return past.earlier_names(patient, lambda name: purged.has_exactly(("patient", name)))
+
+    def is_earlier_name(donor: str) -> bool:
+        same = donor in candidates and past.is_same_person(donor, patient)
+        if same is None:
+            raise InputError(
+                f"{donor} has labels, and once had a slide that is now {patient}'s, so nothing was changed. "
+                f"If they are one person, add --patient {shlex.quote(donor)}; if not, add --keep {shlex.quote(donor)}."
+            )
+        return same
+
+    return past.earlier_names(patient, is_earlier_name)
 
 
 def _names_to_keep_out(
@@ -166,7 +204,15 @@ def _other_names(store: Store, past: CohortHistory, selection: Selection, earlie
     effects = []
     for patient, names in sorted(earlier.items()):
         if names:
-            effects.append(f"Erase {some(sorted(names), 50)} too: the slides of {patient} were under that name before.")
+            effects.append(
+                f"Erase {some(sorted(names), 50)} too: the slides of {patient} were under that name before. "
+                "If that is another person, give the name to --keep."
+            )
+        if donors := past.donors(patient) & selection.spared:
+            effects.append(
+                f"Keep {some(sorted(donors), 50)}, who had a slide of {patient} before. "
+                "If that is the same person, give the name to --patient too."
+            )
         if heirs := past.heirs(patient) - selection.patients:
             effects.append(
                 f"Keep the slides that passed from {patient} to {some(sorted(heirs))}. "
@@ -222,9 +268,12 @@ def _study(store: Store, study: str) -> Removal:
 def _extractor(store: Store, name: str) -> Removal:
     store.extractor(name)  # its vectors are not opened: damage to them is a reason to remove it
     effects = [f"Delete {name}, with all its vectors."]
-    if using := [
-        it for it in runs.read_runs(store) if any(name in p["extractors"] for p in it.record["populations"].values())
-    ]:
+    using = [
+        run
+        for run in runs.read_runs(store)
+        if any(name in population["extractors"] for population in run.record["populations"].values())
+    ]
+    if using:
         effects.append(
             f"These runs keep their results and models, but their snapshots lose the vectors: {_listed(using)}."
         )

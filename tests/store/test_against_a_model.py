@@ -179,10 +179,11 @@ class Commands:
         stored = lance.dataset(f"{self.lake.uri}/embeddings_e.lance").count_rows("patch = 0 AND cohort = 'c'")
         assert stored == sum(bool(slide.embedded_at) for slide in self.model.slides.values())
 
-    def purge_patient(self, patient):
+    def purge_patient(self, patient, one_person):
         known = self.model.kept_out.union(self.model.once_labelled, *self.model.owners.values())
-        if self.attempt(patient in known, patients=[patient], purge=True):
-            names = self.model.names_of(patient)
+        candidates = self.model.names_of(patient)
+        names = candidates if one_person else {patient}
+        if self.attempt(patient in known, patients=names, keep=candidates - names, purge=True):
             self.model.purge(names, self.model.slides_of(names))
             self.assert_no_trace()
 
@@ -245,6 +246,7 @@ def draw_arguments(chance):
         "slide": chance.choice(SLIDES),
         "patient": chance.choice(PATIENTS),
         "new": chance.choice(PATIENTS),
+        "one_person": chance.random() < 0.5,
     }
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import slidelake
 from slidelake.errors import InputError
-from tests.store.filling import assert_holds, enter, fill, rows_of, vectors_of, write_h5
+from tests.store.filling import add_labels, assert_holds, enter, fill, rows_of, vectors_of, write_h5
 
 
 def back_up(lake, table):
@@ -83,6 +83,30 @@ def test_recovery_does_not_bring_back_a_purged_patient(lake):
     assert lake.recover() == 0
     lake.remove("c", patients=["p2"], purge=True)
     assert stored_slides(lake) == {"p1_a"}
+
+
+@pytest.mark.parametrize("table", ["slides", "sheets", "embeddings_e"])
+def test_a_backup_that_brings_back_a_purged_patient_is_reported(lake, tmp_path, table):
+    fill(lake.uri, ["p1_a", "p2_a"])
+    add_labels(lake, tmp_path, "patient,age\np1,50\np2,60\n")
+    restore = back_up(lake, table)
+    lake.remove("c", patients=["p2"], purge=True)
+    lake = restore()
+    assert "c still holds what was purged (patient p2" in lake.check()[-1]
+    counts = lake.import_features("c", write_h5(tmp_path / "p2_a.h5", features=vectors_of("p2_a")), extractor="f")
+    assert counts["purged"] == 1
+    lake.remove("c", patients=["p2"], purge=True)
+    assert lake.check() == []
+
+
+def test_a_backup_that_undoes_a_correction_of_the_patient_is_reported(lake):
+    store = fill(lake.uri, ["p1_a"])
+    restore = back_up(lake, "slides")
+    enter(store, ["p1_a"], patient="p2")
+    (problem,) = (lake := restore()).check()
+    assert "p1_a is p1's, and not p2's" in problem
+    lake.compact()
+    assert_holds(lake, ["p1_a"])
 
 
 def test_vectors_that_no_extractor_describes_are_reported_and_never_mixed_with_others(lake):

@@ -90,8 +90,8 @@ def test_a_purge_deletes_the_runs_that_used_the_patient_and_says_so(lake, tmp_pa
     assert not np.any([Store(lake.uri)[table].read().num_rows for table in ("runs", "fits", "predictions", "metrics")])
 
 
-def train(lake, name):
-    query = "SELECT cohort, patient, y AS target FROM labels"
+def train(lake, name, where=""):
+    query = f"SELECT cohort, patient, y AS target FROM labels {where}"
     study = {"name": name, "patients": query, "task": "regression", "folds": 2, "resamples": 100}
     study["grid"] = {"extractor": "e", "model": "linear"}
     run_study(Store(lake.uri), load_study(study), Resources(ray=False), skip_failed=False)
@@ -126,6 +126,79 @@ def test_a_purge_spares_a_patient_who_had_the_slide_by_mistake(lake, tmp_path):
     removal.carry_out()
     assert_holds(lake, ["p1_a", "p3_b"])
     assert lake.sql("SELECT patient FROM labels ORDER BY ALL").fetchall() == [("p2",), ("p3",)]
+
+
+def labelled(lake):
+    return sorted(patient for (patient,) in lake.sql("SELECT patient FROM labels").fetchall())
+
+
+@pytest.mark.parametrize("slides", [["other_a"], ["other_a", f"{GONE}_a"]])
+def test_a_purge_spares_a_patient_whose_only_slide_was_reassigned(lake, tmp_path, slides):
+    store = fill(lake.uri, ["p1_a", *slides])
+    add_labels(lake, tmp_path, f"patient,age\nother,50\n{GONE},60\n")
+    enter(store, ["other_a"], patient=GONE)
+    removal = lake.removal("c", patients=[GONE], purge=True)
+    assert f"Keep other, who had a slide of {GONE}" in " ".join(removal.effects)
+    removal.carry_out()
+    assert (labelled(lake), traces(lake, GONE.encode())) == (["other"], [])
+    assert not Purged(store, "c").has_slide("other_b", "other")
+
+
+def test_a_purge_spares_a_removed_patient_after_a_swap_was_corrected(lake):
+    store = fill(lake.uri, ["p1_a", "p2_a", "p3_a"])
+    for first, second in [("p2", "p1"), ("p1", "p2")]:
+        enter(store, ["p1_a"], patient=first)
+        enter(store, ["p2_a"], patient=second)
+    lake.remove("c", patients=["p2"])
+    lake.remove("c", patients=["p1"], purge=True)
+    assert not Purged(store, "c").has_slide("p2_a", "p2")
+
+
+@pytest.mark.parametrize(("answer", "left"), [("--keep", ["other", "p1"]), ("--patient", ["p1"])])
+@pytest.mark.parametrize("slide", ["other_a", "other"])
+def test_a_purge_asks_whether_two_names_are_one_person_if_it_cannot_tell(lake, cli, tmp_path, slide, answer, left):
+    store = fill(lake.uri, ["p1_a", slide, f"{GONE}_a"])
+    add_labels(lake, tmp_path, "patient,age\nother,50\np1,60\n" + f"{GONE},70\n" * (slide == "other"))
+    enter(store, [slide], patient=GONE)
+    purge, before = ["remove", "c", "--patient", GONE, "--purge", "--yes"], traces(lake, b"")
+    status, _, messages = cli(*purge)
+    assert (status, "add --keep other" in messages, traces(lake, b"")) == (2, True, before)
+    assert cli(*purge, "--keep", "othr").status == 2
+    for _ in range(2):
+        assert cli(*purge, answer, "other").status == 0
+        assert labelled(lake) == left
+
+
+def test_a_patient_who_seems_only_renamed_can_be_kept(lake, tmp_path):
+    store = fill(lake.uri, ["p1_a", "other_a"])
+    add_labels(lake, tmp_path, "patient,age\nother,50\n")
+    enter(store, ["other_a"], patient=GONE)
+    lake.remove("c", patients=[GONE], purge=True, keep=["other"])
+    lake.remove("c", patients=[GONE], purge=True)
+    assert labelled(lake) == ["other"]
+
+
+def test_a_removal_never_takes_a_patient_whose_name_is_alike(lake):
+    store = fill(lake.uri, ["ab_1", "AB_2", "cd_1", "CD_2", "1_a"])
+    for _ in range(2):
+        lake.remove("c", patients=["ab", "1"], purge=True)
+    lake.remove("c", patients=["cd"])
+    with pytest.raises(InputError, match="There is no patient 'cd'"):
+        lake.remove("c", patients=["cd"])
+    assert_holds(lake, ["AB_2", "CD_2"])
+    assert list(filter(Purged(store, "c").has_identifier, ["ab", "AB", "1", "1.5"])) == ["ab", "1"]
+    assert lake.check() == []
+
+
+def test_a_purge_finds_a_name_with_quotes_in_a_query(lake, tmp_path):
+    name, others = "O'Neil\"7", [f"p{number}" for number in range(12)]
+    for patient in [*others, name]:
+        write_h5(tmp_path / "in" / f"{patient}.h5", features=vectors_of(patient))
+    lake.import_features("c", tmp_path / "in", extractor="e")
+    add_labels(lake, tmp_path, "patient,y\n" + "".join(f"{patient},{y}\n" for y, patient in enumerate(others)))
+    train(lake, "naming", "WHERE patient <> 'O''Neil\"7'")
+    lake.remove("c", patients=[name], purge=True)
+    assert traces(lake, b"Neil") == []
 
 
 def test_a_slide_is_known_by_its_content_and_not_by_a_name_that_is_used_again(lake, tmp_path):
@@ -183,6 +256,16 @@ def test_an_interrupted_purge_is_finished_by_running_it_again(lake, monkeypatch,
     lake.remove("c", patients=[GONE], purge=True)
     assert traces(lake, b"FIRST", GONE.encode()) == []
     assert_holds(lake, ["p1_a"])
+
+
+def test_a_purge_that_was_killed_between_deleting_versions_and_their_files_is_finished(lake):
+    enter(fill(lake.uri, ["p1_a", "FIRST_a"]), ["FIRST_a"], patient=GONE)
+    files = {file: Path(file).read_bytes() for file in traces(lake, b"FIRST") if not file.endswith(".manifest")}
+    lake.remove("c", patients=[GONE], purge=True)
+    for file, content in files.items():
+        Path(file).write_bytes(content)
+    lake.remove("c", patients=[GONE], purge=True)
+    assert traces(lake, b"FIRST", GONE.encode()) == []
 
 
 def test_the_purged_are_kept_out_of_their_cohort_until_they_are_readmitted(lake, cli):

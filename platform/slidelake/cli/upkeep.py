@@ -66,6 +66,10 @@ def remove(
     labels: Annotated[str | None, Option(metavar="TABLE", help="Only this label table.")] = None,
     study: Annotated[str | None, Option(help="A study's runs and fits.")] = None,
     purge: Annotated[bool, Option("--purge", help="Erase it from the lake's history too.")] = False,
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="PATIENT", help="With --purge: another person, who once had the patient's slide."),
+    ] = None,
     yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
 ) -> None:
     """Remove a cohort, patient, slide, extractor or study."""
@@ -77,6 +81,7 @@ def remove(
         labels=labels,
         study=study,
         purge=purge,
+        keep=keep or (),
     )
     log.info("This will:\n  %s", "\n  ".join(removal.effects))
     if not yes and not sys.stdin.isatty():

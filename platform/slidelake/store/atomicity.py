@@ -52,8 +52,10 @@ def _require_conditional_writes(root: str) -> None:
 
 def _require_hard_links(root: str) -> None:
     Path(root).mkdir(parents=True, exist_ok=True)
+    if not os.access(root, os.W_OK):
+        raise PermissionError(errno.EACCES, "The lake cannot be written to", root)
     with tempfile.TemporaryDirectory(prefix=".probe-", dir=root) as folder:
-        first, second, name = (Path(folder, it) for it in ("first", "second", "name"))
+        first, second, name = (Path(folder, file) for file in ("first", "second", "name"))
         first.touch()
         second.touch()
         try:

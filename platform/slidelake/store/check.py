@@ -9,9 +9,12 @@ import numpy as np
 from slidelake import remote
 from slidelake.errors import SlidelakeError, counted, some
 from slidelake.store import history
+from slidelake.store.identity import Patients
 from slidelake.store.ledger import Entry, is_intact
+from slidelake.store.purged import Purged
+from slidelake.store.runs import read_runs
 from slidelake.store.schemas import TABLES
-from slidelake.store.sheets import decode
+from slidelake.store.sheets import decode, patients_by_cohort, read_sheets, row_patients
 from slidelake.store.store import Contents, Store, StoredExtractor, describe_unlisted
 from slidelake.store.table import Table, cause_of
 
@@ -24,18 +27,43 @@ def check(store: Store) -> list[str]:
     slides = Counter(zip(*store["slides"].read(["cohort", "slide"]).to_pydict().values(), strict=True))
     problems += [f"{slide} is in {cohort} {count} times." for (cohort, slide), count in slides.items() if count > 1]
     problems += map(describe_unlisted, store.unlisted_tables())
+    stored: list[Entry] = []
     for extractor in store.extractors().values():
         problems += _check_table(store.vectors(extractor))
         try:
             if store.vectors(extractor).open() is None:
                 problems.append(f"{extractor.name}: its table is missing. Restore it, or embed again.")
             else:
-                found = [*_check_vectors(store.contents(extractor)), *_check_orphans(store, extractor)]
+                contents = store.contents(extractor)
+                stored += contents.stale.values()
+                found = [*_check_vectors(contents), *_check_orphans(store, extractor)]
                 problems += [f"{extractor.name}: {problem}" for problem in found]
         except (OSError, ValueError) as error:
             _require_reach(error)
             problems.append(f"{extractor.name}: its slides cannot be listed. Restore it, or remove the extractor.")
-    return problems
+    return problems + list(_check_purged(store, stored))
+
+
+def _check_purged(store: Store, stored: list[Entry]) -> Iterator[str]:
+    """A backup of one table can bring a purged patient back."""
+    if not store["purged"].read(["digest"]).num_rows:
+        return
+    slides: list[Entry | history.SlideState] = [*stored, *history.current_slides(store), *history.former_slides(store)]
+    named: set[tuple[str, str | None]] = {(slide.cohort, slide.patient) for slide in slides}
+    patients = patients_by_cohort(store)
+    for sheet in read_sheets(store, "labels", columns=lambda _: False):
+        named.update((sheet.cohort, name) for name in row_patients(sheet, patients.get(sheet.cohort, Patients([]))))
+    for run in read_runs(store):
+        named.update(map(tuple, run.record["patients"]))
+    for cohort in sorted({cohort for cohort, _ in named}):
+        purged = Purged(store, cohort)
+        found = {("patient", name) for own, name in named if own == cohort and name}
+        found |= {("slide", slide.slide) for slide in slides if slide.cohort == cohort}
+        if back := sorted(" ".join(name) for name in found if purged.has_exactly(name)):
+            yield (
+                f"{cohort} still holds what was purged ({some(back)}), as if the purge was interrupted or a table "
+                "is older. Purge it again, or readmit it."
+            )
 
 
 def _require_reach(error: Exception) -> None:
@@ -75,6 +103,12 @@ def _check_vectors(contents: Contents) -> Iterator[str]:
 
 
 def _check_orphans(store: Store, extractor: StoredExtractor) -> Iterator[str]:
+    if moved := store.reassigned(store.contents(extractor), imported=extractor.imported):
+        examples = (f"{entry.slide} is {patient}'s, and not {entry.patient}'s" for entry, patient in moved.items())
+        yield (
+            f"the vectors of {counted(len(moved), 'slide')} are unseen, as the slides table gives another patient "
+            f"({some(examples, 3)}). If the table is right, run compact; if it is older, give the patients again."
+        )
     listed = {(state.cohort, state.slide) for state in history.current_slides(store)}
     orphans: dict[tuple[str, bool], list[str]] = {}
     for entry in history.unused_vectors(store, extractor).orphans:

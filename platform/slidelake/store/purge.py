@@ -1,8 +1,9 @@
 """Erasing patients from a lake and from all its history, as when consent is withdrawn."""
 
 import datetime
-import json
+import functools
 import re
+from collections.abc import Callable, Iterator
 
 import lance
 import pyarrow.compute as pc
@@ -12,12 +13,15 @@ from slidelake import remote
 from slidelake.errors import InputError
 from slidelake.store import history, runs, upkeep
 from slidelake.store.ledger import noted_slides
+from slidelake.store.purged import Purged
 from slidelake.store.removal import remove_slides
 from slidelake.store.selection import Selection
 from slidelake.store.store import Store
 from slidelake.store.table import Table
 
 _LONGEST_WRITE = datetime.timedelta(minutes=10)
+_IsErased = Callable[[str, str | None, str | None], bool]
+"""Of a cohort, patient and slide."""
 
 
 def runs_using(store: Store, selection: Selection) -> list[runs.Run]:
@@ -40,8 +44,18 @@ def runs_using(store: Store, selection: Selection) -> list[runs.Run]:
 def _mentions(run: runs.Run, names: frozenset[str]) -> bool:
     """A run's query or notes may name a patient of the cohort who took no part. A bare number proves nothing."""
     notes = [population["notes"] for population in run.record["populations"].values()]
-    text = json.dumps([run.record["study"], notes], ensure_ascii=False)
-    return any(re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text) for name in names if not name.isdigit())
+    text = "\n".join(_texts([run.record["study"], notes]))
+    spellings = {spelling for name in names if not name.isdigit() for spelling in (name, name.replace("'", "''"))}
+    return any(re.search(rf"(?<![\w-]){re.escape(spelling)}(?![\w-])", text) for spelling in spellings)
+
+
+def _texts(value: object) -> Iterator[str]:
+    """The strings in a JSON value, less its keys."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _texts(member)
 
 
 def erase(store: Store, selection: Selection) -> None:
@@ -60,12 +74,20 @@ def erase(store: Store, selection: Selection) -> None:
         upkeep.repack(contents, index=contents.dataset.has_index)  # an index holds a compressed copy of each vector
     # Late, as a purge that is interrupted finds the patient's other names there when it is run again.
     store["former_slides"].change(lambda rows: rows.filter(pc.invert(selection.mask(rows))))
+    is_erased = functools.partial(_is_erased, selection, Purged(store, selection.cohort))
     for table in store.tables():
         if (dataset := table.open()) is not None:
             for tag in dataset.tags.list():  # runs' snapshots, readers' leases, and any that the user has made
                 dataset.tags.delete(tag)
             upkeep.forget_versions(table, datetime.timedelta(0))
-            _delete_uncommitted(table, dataset, selection)
+            _delete_uncommitted(table, dataset, is_erased)
+
+
+def _is_erased(selection: Selection, purged: Purged, cohort: str, patient: str | None, slide: str | None) -> bool:
+    """A purge that was killed as it freed versions leaves their files, with names that only `purged` still knows."""
+    if patient is None:  # a label table, which may name anyone
+        return cohort == selection.cohort
+    return selection.matches(cohort, patient, slide) or (cohort == selection.cohort and purged.covers(slide, patient))
 
 
 def _delete_unfinished_runs(store: Store) -> None:
@@ -77,25 +99,25 @@ def _delete_unfinished_runs(store: Store) -> None:
     runs.delete_keys(store["predictions"], "run", set(listed) - {run.id for run in finished})
 
 
-def _delete_uncommitted(table: Table, dataset: lance.LanceDataset, selection: Selection) -> None:
+def _delete_uncommitted(table: Table, dataset: lance.LanceDataset, is_erased: _IsErased) -> None:
     """Killed jobs and lost races leave files that are in no version. A live job's look the same, so not all can go."""
     listed = {file.path for fragment in dataset.get_fragments() for file in fragment.data_files()}
     system, _ = remote.filesystem(table.uri)
     for info in remote.list_files(f"{table.uri}/data"):
         if info.base_name not in listed:
-            holds = _holds(f"{table.uri}/data/{info.base_name}", table, selection)
+            holds = _holds(f"{table.uri}/data/{info.base_name}", table, is_erased)
             if holds or (holds is None and info.mtime < datetime.datetime.now(datetime.UTC) - _LONGEST_WRITE):
                 system.delete_file(info.path)
-    drafts = [it for it in remote.list_files(f"{table.uri}/_versions") if it.extension != "manifest"]
+    drafts = [info for info in remote.list_files(f"{table.uri}/_versions") if info.extension != "manifest"]
     for info in [*remote.list_files(f"{table.uri}/_transactions"), *drafts]:  # of commits that never landed
         with system.open_input_stream(info.path) as file:
             named = noted_slides(file.read())
-        if any(selection.matches(*slide) for slide in named):
+        if any(is_erased(*slide) for slide in named):
             system.delete_file(info.path)
 
 
-def _holds(uri: str, table: Table, selection: Selection) -> bool | None:
-    """Whether a data file has rows of the selection, or None if there is no telling."""
+def _holds(uri: str, table: Table, is_erased: _IsErased) -> bool | None:
+    """Whether a data file has rows that must go, or None if there is no telling."""
     columns = [name for name in ("cohort", "patient", "slide") if name in table.schema.names]
     if not columns:
         return None
@@ -106,6 +128,5 @@ def _holds(uri: str, table: Table, selection: Selection) -> bool | None:
         if remote.is_out_of_reach(error):
             raise
         return None  # cut short, or still being written
-    if "patient" not in columns:
-        return selection.cohort in rows["cohort"].to_pylist()
-    return bool(pc.any(selection.mask(rows.group_by(columns).aggregate([]))).as_py())
+    named = rows.group_by(columns).aggregate([]).to_pylist()
+    return any(is_erased(row["cohort"], row.get("patient"), row.get("slide")) for row in named)

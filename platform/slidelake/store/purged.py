@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from slidelake.console import log
 from slidelake.errors import InputError, counted
 from slidelake.settings import digest
+from slidelake.slides.names import slide_name
 from slidelake.store.store import Store
 
 Name = tuple[str, str]
@@ -23,7 +24,9 @@ class Purged:
         self._cohort = cohort
         rows = store["purged"].read()
         self._salt = _salt(rows)
-        self._digests = set(rows.filter(pc.field("cohort_digest") == digest(self._salt, cohort))["digest"].to_pylist())
+        own = rows.filter(pc.field("cohort_digest") == digest(self._salt, cohort))
+        self._digests = set(own["digest"].to_pylist())
+        self._caseless_digests = set(own["caseless_digest"].to_pylist())
         slides = store["slides"].read(["patient", "slide"], where=pc.field("cohort") == cohort)
         self._present = {(kind, name) for kind in ("patient", "slide") for name in slides[kind].to_pylist()}
 
@@ -32,9 +35,18 @@ class Purged:
 
     def __contains__(self, name: Name) -> bool:
         """Case is ignored, unless the cohort has someone of exactly that name."""
+        if self.has_exactly(name):
+            return True
         if not self._digests or name in self._present:
             return False
-        return _digest(self._salt, self._cohort, name) in self._digests
+        return _caseless_digest(self._salt, self._cohort, name) in self._caseless_digests
+
+    def has_exactly(self, name: Name) -> bool:
+        return bool(self._digests) and _digest(self._salt, self._cohort, name) in self._digests
+
+    def covers(self, slide: str | None, patient: str | None) -> bool:
+        """For names as the lake itself has stored them, where another case is another person."""
+        return self.has_exactly(("slide", slide or "")) or self.has_exactly(("patient", patient or ""))
 
     def has_slide(self, slide: str, patient: str) -> bool:
         return ("slide", slide) in self or ("patient", patient) in self
@@ -43,7 +55,7 @@ class Purged:
         """For a row of a table, which may name a patient or a slide."""
         if ("patient", identifier) in self._present:
             return False
-        return any(self.has_slide(name, name) for name in {identifier, identifier.rpartition(".")[0]})
+        return any(self.has_slide(name, name) for name in {identifier, slide_name(identifier)})
 
     def report(self, count: int, noun: str) -> None:
         if count:
@@ -60,9 +72,14 @@ def record_purge(store: Store, cohort: str, names: Mapping[Name, Collection[Name
 
     def add(rows: pa.Table) -> pa.Table:
         salt = _salt(rows)
-        shared = {"salt": salt, "cohort_digest": digest(salt, cohort)}
         added = table.rows(
-            shared | {"group": _digest(salt, cohort, main), "digest": _digest(salt, cohort, name)}
+            {
+                "salt": salt,
+                "cohort_digest": digest(salt, cohort),
+                "group": _digest(salt, cohort, main),
+                "digest": _digest(salt, cohort, name),
+                "caseless_digest": _caseless_digest(salt, cohort, name),
+            }
             for main, others in names.items()
             for name in (main, *others)
         )
@@ -96,4 +113,10 @@ def _salt(rows: pa.Table) -> str:
 
 
 def _digest(salt: str, cohort: str, name: Name) -> str:
-    return digest(salt, cohort, name[0], unicodedata.normalize("NFC", name[1]).casefold())
+    kind, text = name
+    return digest(salt, cohort, kind, unicodedata.normalize("NFC", text))
+
+
+def _caseless_digest(salt: str, cohort: str, name: Name) -> str:
+    kind, text = name
+    return _digest(salt, cohort, (kind, text.casefold()))

@@ -54,10 +54,14 @@ def _doomed_labels(sheet: Sheet, selection: Selection, listed: list[SlideState],
     # With these slides given to a stand-in, the rows that come out as the stand-in's are those that name them.
     keys = row_patients(sheet, as_patients(SlideState(sheet.cohort, _STAND_IN, slide, None) for slide in slides))
     identifiers = sheet.rows.column(0).to_pylist()
+    spared = () if sheet.keyed_by == "slide" else selection.spared
     return [
-        owner in selection.patients
-        or (owner not in staying and owner_then in selection.patients)
-        or (key == _STAND_IN and identifier not in staying)
+        identifier not in spared
+        and (
+            owner in selection.patients
+            or (owner not in staying and owner_then in selection.patients)
+            or (key == _STAND_IN and identifier not in staying)
+        )
         for identifier, owner, owner_then, key in zip(identifiers, owners, owners_then, keys, strict=True)
     ]
 

@@ -15,7 +15,7 @@ SLIDES = pa.schema(
     | {"whole_digest": _TEXT, "feature_folders": _TEXT}
 )
 FORMER_SLIDES = pa.schema(_SLIDE | {"revision": _LONG, "digest": _TEXT})
-PURGED = pa.schema(dict.fromkeys(["salt", "cohort_digest", "group", "digest"], _TEXT))
+PURGED = pa.schema(dict.fromkeys(["salt", "cohort_digest", "group", "digest", "caseless_digest"], _TEXT))
 SHEETS = pa.schema({"cohort": _TEXT, "kind": _TEXT, "source": _TEXT, "parquet": _BYTES})
 EXTRACTORS = pa.schema({"extractor": _TEXT, "dim": _INT, "imported": pa.bool_(), "record": _TEXT})
 FAILURES = pa.schema(_SLIDE | {"extractor": _TEXT, "revision": _LONG, "cause": _TEXT, "time": _TIME})

@@ -1,7 +1,8 @@
 """What a removal applies to: patients and slides, under all the names that they have had."""
 
 import functools
-from collections.abc import Collection, Iterable
+import hashlib
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -26,6 +27,8 @@ class Selection:
     states: frozenset[SlideState] = frozenset()
     """Those slides as they have been over time, whoever had them."""
     whole: bool = False
+    spared: frozenset[str] = frozenset()
+    """Other patients who once had these slides. Their labels stay, even if a slide is named after them."""
 
     def matches(self, cohort: str, patient: str | None, slide: str | None) -> bool:
         return cohort == self.cohort and (self.whole or patient in self.patients or slide in self.slides)
@@ -42,10 +45,29 @@ def as_patients(states: Iterable[SlideState]) -> Patients:
     return Patients(state._asdict() for state in states)
 
 
+def _named_in(sheets: Iterable[Sheet], states: Iterable[SlideState]) -> list[set[str]]:
+    patients = as_patients(states)
+    return [set(filter(None, row_patients(sheet, patients))) for sheet in sheets]
+
+
+def _of_patients(sheets: Iterable[Sheet]) -> list[Sheet]:
+    return [sheet for sheet in sheets if sheet.keyed_by != "slide"]
+
+
+def _traces(store: Store) -> list[SlideState]:
+    derived = [
+        state
+        for table in ("failures", "clusters", "patch_scores")
+        for state in history.slide_states(store[table].read(["cohort", "patient", "slide", "revision"]))
+    ]
+    return derived + history.slides_in_any_version(store)
+
+
 class CohortHistory:
     """Every slide that a cohort is known to have had, and whose it was."""
 
-    def __init__(self, store: Store, cohort: str) -> None:
+    def __init__(self, store: Store, cohort: str, *, every_trace: bool = False) -> None:
+        """`every_trace` also searches old versions and derived tables, which is slow."""
         self._store, self.cohort = store, cohort
         self.current = self._own(history.current_slides(store))
         stale = (
@@ -53,13 +75,8 @@ class CohortHistory:
         )
         self.unlisted = self._own(SlideState(entry.cohort, entry.patient, entry.slide, None) for entry in stale)
         """Slides as their vectors name them, where that is not as `slides` does."""
-        derived = [
-            state
-            for table in ("failures", "clusters", "patch_scores")
-            for state in history.slide_states(store[table].read(["cohort", "patient", "slide", "revision"]))
-        ]
-        recorded = history.slides_in_any_version(store) + history.former_slides(store)
-        self.states = [*self._own(derived), *self.unlisted, *self._own(recorded), *self.current]
+        traces = self._own(_traces(store)) if every_trace else []
+        self.states = [*self.unlisted, *traces, *self._own(history.former_slides(store)), *self.current]
         """Oldest first."""
         self._listed = {state.slide: state.patient for state in self.current}
         self._living = set(self._listed.values())
@@ -67,7 +84,9 @@ class CohortHistory:
         self._last_owners = {self._identity(state): state.patient for state in self.states}
         self._heirs: dict[str, set[str]] = {}
         self._donors: dict[str, set[str]] = {}
+        self._ever_had: dict[str, set[str]] = {}
         for state in self.states:
+            self._ever_had.setdefault(state.patient, set()).add(self._identity(state))
             if (owner := self.owner(state)) != state.patient:
                 self._heirs.setdefault(state.patient, set()).add(owner)
                 self._donors.setdefault(owner, set()).add(state.patient)
@@ -86,38 +105,69 @@ class CohortHistory:
         return self._last_owners[self._identity(state)]
 
     @functools.cached_property
+    def _label_tables(self) -> list[Sheet]:
+        sheets = read_sheets(self._store, "labels", columns=lambda _: False)
+        return [sheet for sheet in sheets if sheet.cohort == self.cohort]
+
+    @functools.cached_property
+    def _label_tables_in_any_version(self) -> list[Sheet]:
+        own = (pc.field("cohort") == self.cohort) & (pc.field("kind") == "labels")
+        rows = (row for version in self._store["sheets"].versions() for row in version.filter(own).to_pylist())
+        distinct = {hashlib.sha256(row["parquet"]).digest(): decode(row, columns=lambda _: False) for row in rows}
+        return list(distinct.values())
+
+    @functools.cached_property
     def labelled(self) -> set[str]:
         """Whom the label tables name."""
-        return self._named_in(read_sheets(self._store, "labels", columns=lambda _: False))
+        return set().union(*_named_in(self._label_tables, self.current))
 
     @functools.cached_property
     def ever_named(self) -> set[str]:
         """Every patient of whom a slide, a run or any version of a label table is left."""
-        own = (pc.field("cohort") == self.cohort) & (pc.field("kind") == "labels")
-        rows = (row for version in self._store["sheets"].versions() for row in version.filter(own).to_pylist())
-        names = self._named_in(decode(row, columns=lambda _: False) for row in rows)
+        names = {state.patient for state in self.states}
         for run in runs.read_runs(self._store):
             names.update(patient for cohort, patient in run.record["patients"] if cohort == self.cohort)
-        return names | {state.patient for state in self.states}
-
-    def _named_in(self, sheets: Iterable[Sheet]) -> set[str]:
-        patients = as_patients(self.current)
-        return {
-            name for sheet in sheets if sheet.cohort == self.cohort for name in row_patients(sheet, patients) if name
-        }
+        return names.union(*_named_in(self._label_tables_in_any_version, self.current))
 
     def heirs(self, patient: str) -> set[str]:
         """The others who now have slides that were this patient's."""
         return self._heirs.get(patient, set())
 
-    def earlier_names(self, patient: str) -> set[str]:
-        """The names that have no slide now, and that passed slides to this patient and to nobody else."""
+    def donors(self, patient: str) -> set[str]:
+        """The others who once had slides that are now this patient's."""
+        return self._donors.get(patient, set())
+
+    def earlier_names(self, patient: str, may_be: Callable[[str], bool]) -> set[str]:
+        """Of the names that `may_be` accepts, those that have no slide now, and passed slides to this patient alone."""
         names = {patient}
         while True:
-            donors = {donor for name in names for donor in self._donors.get(name, ())} - names
-            if not (found := {name for name in donors if name not in self._living and self._heirs[name] <= names}):
+            donors = {donor for name in names for donor in self.donors(name)} - names - self._living
+            if not (found := {donor for donor in donors if self.heirs(donor) <= names and may_be(donor)}):
                 return names - {patient}
             names |= found
+
+    def is_same_person(self, donor: str, patient: str) -> bool | None:
+        """Whether a patient was renamed, or was given a slide that another had by mistake. None if there is no telling.
+
+        Where `donor` has no labels, nothing of theirs is at stake, so there is always an answer.
+        """
+        in_one_table = any({donor, patient} <= names for names in self._patients_of_each_table)
+        if any(state.slide == state.patient == donor for state in self.states):  # nobody had said whose the slide was
+            return None if in_one_table and donor in self._patients_with_labels else True
+        if in_one_table:
+            return False
+        if self._ever_had.get(patient, set()) <= self._ever_had[donor] and donor not in self.heirs(patient):
+            return True
+        return None if donor in self._patients_with_labels else False
+
+    @functools.cached_property
+    def _patients_of_each_table(self) -> list[set[str]]:
+        return _named_in(_of_patients(self._label_tables_in_any_version), self.states)
+
+    @functools.cached_property
+    def _patients_with_labels(self) -> set[str]:
+        """Unlike `labelled`, it takes an earlier patient's name for that patient, and never for a slide."""
+        return set().union(*_named_in(_of_patients(self._label_tables), self.states))
 
     def select(self, patients: Collection[str], slides: Collection[str]) -> Selection:
         named = {self._identity(state) for state in self.states if state.slide in slides}

@@ -191,7 +191,9 @@ class Store:
         opened = {table.name: dataset for table in self.tables() if (dataset := table.open()) is not None}
         held = {name for name, dataset in opened.items() if _tag(snapshot) in dataset.tags.list()}
         if "slides" not in held:
-            raise InputError("That run's snapshot was erased by a purge. Read the lake as it is now.")
+            raise InputError(
+                "That run's snapshot was erased by a purge, or by restoring a backup. Read the lake as it is now."
+            )
         return Store(self.root, {name: snapshot[name] for name in held})
 
     def release(self, unwanted: Iterable[Snapshot] | None = None, *, but: Iterable[Snapshot] = ()) -> None:
