@@ -88,6 +88,14 @@ def test_each_slide_is_hashed_once_and_all_are_recorded_together(lake, folder, t
     assert [row["whole_digest"] for row in stored] == [files.whole_digest(folder / f"{name}.svs") for name in "ab"]
 
 
+def test_a_long_job_records_hashes_as_it_goes(lake, folder, tiny, monkeypatch):
+    monkeypatch.setattr(digests, "_GAP_S", 0)
+    monkeypatch.setattr(digests.DigestRecorder, "__exit__", lambda *_: None)  # as if it were killed
+    lake.add_slides("c", folder)
+    lake.embed("c", tiny)
+    assert [bool(row["whole_digest"]) for row in Store(lake.uri).slides("c")] == [True, True]
+
+
 def test_a_slide_that_is_edited_while_it_is_embedded_is_not_stored(lake, slide, tiny, monkeypatch):
     def edit_and_write(self, outcome, write=Embedder._write):
         write_plain(slide, edited=True, time=20)

@@ -118,7 +118,9 @@ class Embedder:
         from slidelake.embedding.engine import Engine
 
         device = enter_worker(self._shape)
-        weights = {digest: ray.get(it) if self._setup.in_ray else it for digest, it in self._setup.weights.items()}
+        weights = self._setup.weights
+        if self._setup.in_ray:
+            weights = {digest: ray.get(reference) for digest, reference in weights.items()}
         return Engine(self._setup.extractors.values(), weights, device, threads=self._shape.threads).embed
 
     def _guarded(self, function: Any, *arguments: Any) -> None:

@@ -62,12 +62,14 @@ def shard_of(slides: Sequence[SlideRow], index: int, count: int) -> list[SlideRo
 
 
 def plan_work(store: Store, slides: Sequence[SlideRow], wanted: Sequence[Wanted]) -> Work:
-    if twice := [name for name, count in Counter(it.name for it in wanted).items() if count > 1]:
+    if twice := [name for name, count in Counter(extractor.name for extractor in wanted).items() if count > 1]:
         raise InputError(f"The extractor {twice[0]} is asked for twice. Name each once.")
-    stored = {it.name: store.contents(it.stored).current if it.stored else {} for it in wanted}
+    stored = {
+        extractor.name: store.contents(extractor.stored).current if extractor.stored else {} for extractor in wanted
+    }
     work: Work = []
-    for tiling in dict.fromkeys(it.recipe.tiling for it in wanted):
-        names = [it.name for it in wanted if it.recipe.tiling == tiling]
+    for tiling in dict.fromkeys(extractor.recipe.tiling for extractor in wanted):
+        names = [extractor.name for extractor in wanted if extractor.recipe.tiling == tiling]
         for slide in slides:
             lacking = tuple(name for name in names if (slide["cohort"], slide["slide"]) not in stored[name])
             if lacking and slide["uri"] and not slide["excluded"]:
@@ -79,8 +81,8 @@ def embed(
     store: Store, slides: Sequence[SlideRow], wanted: Sequence[Wanted], resources: Resources, limits: Limits
 ) -> Embedded:
     """Raises, once all the others are stored, if any slide fails."""
-    slides, changed_for_worse = _refreshed(store, slides)
-    failures = [_failure(slide, it.name, cause) for slide, cause in changed_for_worse for it in wanted]
+    slides, unusable = _refreshed(store, slides)
+    failures = [_failure(slide, extractor.name, cause) for slide, cause in unusable for extractor in wanted]
     work = []
     for slide, names in plan_work(store, slides, wanted):
         try:
@@ -89,7 +91,9 @@ def embed(
         except SlideError as error:
             failures += [_failure(slide, name, str(error)) for name in names]
     needed = {name for _, names in work for name in names}
-    loaded = {it.name: it.load() for it in wanted if it.name in needed or it.doubtful}
+    loaded = {
+        extractor.name: extractor.load() for extractor in wanted if extractor.name in needed or extractor.doubtful
+    }
     embedded = Embedded()
     try:
         if work:
@@ -158,7 +162,7 @@ def _embed(
             for number, (slide, names) in enumerate(work)
         ]
         extractors = {name: extractor for name, (extractor, _) in loaded.items()}
-        weights = {it.digest: it.arrays for _, it in loaded.values()}
+        weights = {checkpoint.digest: checkpoint.arrays for _, checkpoint in loaded.values()}
         weights = {digest: ray.put(arrays) if resources.ray else arrays for digest, arrays in weights.items()}
         for name, extractor in extractors.items():
             if extractor.precision == "fp8":
@@ -188,8 +192,11 @@ def run_tasks(
     from slidelake.cluster.embedder import Advanced
     from slidelake.cluster.embedding import embed_on_cluster
 
-    shares, counts = [0.0] * len(tasks), Counter[str]()
-    completed, started, stored = 0.0, None, set()
+    shares = [0.0] * len(tasks)
+    counts = Counter[str]()
+    stored = set()
+    started = None
+    completed = 0.0
     worked_s = waited_s = 0.0
     with (
         progress("Embedding", sum(task.size for task in tasks)) as show,

@@ -22,7 +22,7 @@ SlideRow = dict[str, Any]
 
 _OWN_PATIENT = (
     "No patient was given for {count}, so each is taken as its own patient. If a patient has several, they can fall "
-    "on both sides of a split: run this again with a manifest, or with --patient-regex and --replace."
+    "on both sides of a split: run this again with a manifest, or with --patient-regex (import needs --replace too)."
 )
 _REASSIGNED = "Gave {count} to another patient: {examples}."
 _KEPT = "Kept the patient of {count}, for which --patient-regex finds another: {examples}. --replace reassigns them."

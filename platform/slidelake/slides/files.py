@@ -45,7 +45,7 @@ def printable(path: str | os.PathLike[str]) -> str:
 
 def require_utf8(path: str) -> None:
     if printable(path) != path:
-        raise SlideError("its name, or its folder's, is not UTF-8. Rename it")
+        raise SlideError("its name, or its folder's, is not UTF-8. Rename it, or set a UTF-8 locale")
 
 
 def dicom_files(folder: Path) -> list[Path]:
