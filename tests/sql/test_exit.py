@@ -34,9 +34,9 @@ SCRIPTS = {
 rare = "FROM embeddings_e, range(100000) WHERE hash(embedding[1], range) % 1000000 = 0 OR patient = 'p0'"
 reader = lake.sql(rare).select("patch").to_arrow_reader(10); reader.read_next_batch()""",
     "a reader that ends in an error": """
-reader = lake.sql("SELECT if(patient = 'p3', error('late'), slide), embedding FROM embeddings_e").to_arrow_reader(10)
-try: reader.read_all()
-except OSError as error: kept = error""",
+result = lake.sql("SELECT if(patient = 'p3', error('late'), slide), embedding FROM embeddings_e")
+try: result.to_arrow_reader(10).read_all()
+except (OSError, duckdb.Error) as error: kept = error""",
     "several readers": """
 queries = ["FROM nearest('e', 'c', 'p0_a', 0) JOIN embeddings_e USING (patch)", "FROM means_e", "FROM patches, labels"]
 readers = [lake.sql(query).to_arrow_reader(1) for query in queries]""",

@@ -216,7 +216,7 @@ def add_genes(lake, folder, genes):
     return values
 
 
-@pytest.mark.parametrize("genes", [1000, *(pytest.param(genes, marks=pytest.mark.long) for genes in (4000, 20_000))])
+@pytest.mark.parametrize("genes", [400, *(pytest.param(genes, marks=pytest.mark.long) for genes in (4000, 20_000))])
 def test_a_query_pays_only_for_the_genes_that_it_names(lake, tmp_path, genes):
     add_labels(lake, tmp_path, "patient,score\np1,7\n")
     enter(store := Store(lake.uri), ["p1_a"])

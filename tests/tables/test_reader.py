@@ -155,7 +155,7 @@ def test_a_workbooks_numbers_keep_every_digit(tmp_path):
 
 
 def test_a_workbooks_true_numbers_follow_no_decimal_mark_but_its_texts_do(tmp_path):
-    rows = [["true", "typed", "count"], [2.001, "1,4", "1.234"], [3, "2,5", "7"]]
+    rows = [["true", "typed", "count"], [2.001, "1,4", "1.234"], [3, "2,5", 7]]
     table = workbook(tmp_path / "t.xlsx", rows)
     assert columns(table) == {"true": [2.001, 3], "typed": [1.4, 2.5], "count": ["1.234", "7"]}
     assert "could be 1.234 or 1234" in table.doubts["count"]

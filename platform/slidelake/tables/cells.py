@@ -27,7 +27,7 @@ class Cells:
     columns: list[pa.Array]
     numeric: set[int]
     padded: set[int]
-    """Of a workbook: the columns that hold true numbers, and those whose leading zeros come from a format."""
+    """Of a workbook: the columns that hold true decimals, and those whose leading zeros come from a format."""
 
 
 def read_cells(path: Path, sheet: str | None, encoding: str | None) -> Cells:

@@ -25,7 +25,7 @@ _PADDING = re.compile(rf"({_LITERAL})*00(0|{_LITERAL})*")
 class Worksheet:
     rows: Iterator[list[str]]
     numeric: set[int]
-    """The columns with cells that are stored as numbers, and not as text."""
+    """The columns with decimals that are stored as numbers, and not as text."""
     padded: set[int]
     """The columns in which a number format adds zeros. Such a cell is given as it is shown."""
 
@@ -53,7 +53,7 @@ def read_worksheet(path: Path, sheet: str | None) -> Worksheet:
     for column, (texts, numbers, truths) in enumerate(zip(*readings, strict=True)):
         stored = pc.if_else(pc.and_(truths.is_valid(), pc.match_substring_regex(texts, r"\d")), numbers, None)
         columns.append(_exact(texts, stored))
-        if stored.null_count < len(stored):
+        if pc.not_equal(stored, pc.floor(stored)).true_count:
             numeric.add(column)
     for row, column, shown in _padded_cells(path, name):
         column -= cells.selected_columns[0].absolute_index
