@@ -219,3 +219,11 @@ def test_an_empty_manifest_path_is_not_taken_for_none(lake, tmp_path):
     write_h5(tmp_path / "features" / "s.h5", features=vectors_of("s"))
     with pytest.raises(InputError, match="Is a variable unset"):
         lake.import_features("c", tmp_path / "features", extractor="e", manifest="")
+
+
+@pytest.mark.parametrize("header", ["patient", "id"])
+def test_a_purged_patients_row_is_not_given_to_a_namesake_in_another_case(lake, tmp_path, bring, header):
+    bring("xy", "slide,patient\nx,ab77\ny,AB77\n")
+    lake.remove("c", patients=["ab77"], purge=True)
+    add_labels(lake, tmp_path, f"{header},score\nab77,8\nAB77,9\n")
+    assert by_slide(lake, "score") == {"y": 9}

@@ -97,7 +97,8 @@ def purged_rows(column: IdColumn, patients: Patients, purged: Purged) -> set[int
     def is_purged(identifier: str, patient: str | None) -> bool:
         as_slide = column.keyed_by != "patient" and ("slide", slide_name(identifier)) in purged
         if patient in patients.names:
-            return as_slide and patient != identifier
+            as_patient = column.keyed_by != "slide" and purged.has_exactly(("patient", identifier))
+            return patient != identifier and (as_slide or as_patient)
         if identifier.isdigit() and column.keyed_by != "either":  # slide 1 is not patient 1
             return (column.keyed_by, identifier) in purged
         return as_slide or purged.has_identifier(identifier) or ("patient", patient or identifier) in purged
