@@ -147,7 +147,37 @@ def test_slides_that_share_only_blank_patches_are_not_copies(tmp_path):
     assert found["p1_a"] == found["p3_a"] != found["p2_a"]
 
 
+@pytest.mark.parametrize(
+    "vectors",
+    [np.zeros((1, 8)), np.full((1, 8), -1), np.eye(8)[:1], np.zeros((3, 8)), np.tile(np.arange(8), (20, 1))],
+    ids=["zeros", "filled", "one-hot", "padding", "blank glass"],
+)
+def test_blank_slides_and_placeholders_are_not_copies(tmp_path, vectors):
+    fill(tmp_path, dict.fromkeys(["p1_a", "p2_a"], vectors.astype(np.float16)))
+    assert fingerprints_of(tmp_path) == {"p1_a": [], "p2_a": []}
+
+
+def test_slide_vectors_that_differ_only_slightly_are_not_copies(tmp_path):
+    vector = np.arange(1000, 1008, dtype=np.float16)[None]
+    fill(tmp_path, {"p1_a": vector, "p2_a": vector + np.float16(0.5), "p3_a": vector})
+    found = fingerprints_of(tmp_path)
+    assert found["p1_a"] == found["p3_a"] != found["p2_a"]
+
+
+def test_a_copy_in_another_precision_is_recognised(lake, tmp_path):
+    vectors = np.random.default_rng(0).normal(size=(10, 16))
+    vectors[5, 0] = 1 + 2**-11 + 2**-30  # rounds up to float16, but down by way of float32
+    for kind in ("float16", "float32", "float64"):
+        pq.write_table(pa.table({"embedding": list(vectors.astype(kind))}), tmp_path / f"{kind}.parquet")
+    lake.import_features("c", *tmp_path.glob("*.parquet"), extractor="e")
+    found = fingerprints_of(lake.uri)
+    assert found["float16"] == found["float32"] == found["float64"] != []
+
+
 def test_a_fingerprint_is_the_same_in_every_release(tmp_path):
-    vectors = np.arange(80, dtype="<f2").reshape(10, 8)
-    fill(tmp_path, {"p1_a": vectors})
-    assert fingerprints_of(tmp_path) == {"p1_a": [hashlib.sha256(b"10:" + vectors[1:9].tobytes()).hexdigest()[:32]]}
+    vectors = (np.arange(80).reshape(10, 8) ** 2).astype("<f2")
+    fill(tmp_path, {"p1_a": vectors, "p2_a": vectors[:2]})
+    contents = {"p1_a": b"10:" + vectors[1:9].tobytes()[1::2], "p2_a": b"2:" + vectors[:2].tobytes()}
+    assert fingerprints_of(tmp_path) == {
+        slide: [hashlib.sha256(content).hexdigest()[:32]] for slide, content in contents.items()
+    }

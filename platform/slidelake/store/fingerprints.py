@@ -12,6 +12,8 @@ from slidelake.store.store import Contents, Store
 from slidelake.store.vectors import as_matrix
 
 _SAMPLED_PATCHES = 8
+_FEWEST_VALUES = 8
+"""A slide's only vector with fewer is a placeholder, such as zeros, or so short that two slides may agree by chance."""
 _SLIDES_AT_ONCE = 1024
 
 
@@ -26,18 +28,26 @@ def fingerprints(store: Store, extractor: str, slides: Iterable[Mapping[str, Any
         contents = store.contents(stored)
         entries = [contents.current[slide] for slide in found if slide in contents.current]
         for entry, sample in _samples(contents, entries):
-            found[entry.key].append(_vector_digest(contents, entry, sample))
+            if (content := _telling_content(contents, entry, sample)) is not None:
+                digest = hashlib.sha256(f"{entry.patches}:".encode() + content.tobytes())
+                found[entry.key].append(digest.hexdigest()[:32])
     return found
 
 
-def _vector_digest(contents: Contents, entry: Entry, sample: np.ndarray) -> str:
-    """Exported models hold these digests, so the way they are made must never change.
+def _telling_content(contents: Contents, entry: Entry, sample: np.ndarray) -> np.ndarray | None:
+    """What tells this slide from any other, if anything does. Exported models hold its digest, so it must never change.
 
     Coordinates play no part, because each file format has its own unit, or none.
     """
-    if len({vector.tobytes() for vector in sample}) < len(sample):  # blank glass or padding, which any slide may have
+    # Only each value's first byte, because tools that round float64 to float16 disagree on the last bit.
+    rough = (sample.view(np.uint16) >> 8).astype(np.uint8)
+    if len({vector.tobytes() for vector in rough}) == _SAMPLED_PATCHES:
+        return rough
+    if entry.patches > len(sample):  # the sample holds a repeat: blank glass or padding, which any slide may have
         sample = as_matrix(contents.table.slide(contents.dataset, entry, ["embedding"])["embedding"])
-    return hashlib.sha256(f"{entry.patches}:".encode() + sample.tobytes()).hexdigest()[:32]
+    if len(sample) == 1:
+        return sample if len(np.unique(sample)) >= _FEWEST_VALUES else None
+    return sample if (sample != sample[0]).any() else None
 
 
 def _samples(contents: Contents, entries: list[Entry]) -> Iterator[tuple[Entry, np.ndarray]]:
