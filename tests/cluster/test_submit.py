@@ -35,19 +35,26 @@ def test_a_file_that_is_missing_is_named_before_submitting(study, tmp_path):
         _with_study(["run", str(study)])
 
 
-@pytest.mark.parametrize("uri", ["sqlite:///mlflow.db", "sqlite+pysqlite:///../runs/mlflow.db?timeout=9"])
-def test_a_tracking_file_in_the_job_s_own_folder_is_refused(cli, study, monkeypatch, uri):
+@pytest.mark.parametrize(
+    ("uri", "remedy"),
+    [
+        ("sqlite:///mlflow.db", "sqlite:////data/mlflow.db"),
+        ("sqlite+pysqlite:///../runs/mlflow.db?timeout=9", "sqlite:////data/mlflow.db"),
+        ("postgresql+psycopg2://me@127.0.0.1/mlflow", "mlflow server"),
+    ],
+)
+def test_tracking_that_would_write_in_the_job_s_own_folder_is_refused(cli, study, monkeypatch, uri, remedy):
     address, submitted = f"http://127.0.0.1:{free_port()}", []
     monkeypatch.setattr(Jobs, "__init__", lambda *_: None)
     monkeypatch.setattr(Jobs, "submit", lambda _, arguments, files, environment: submitted.append(environment) or "id")
     ended = cli("--address", address, "submit", "--detach", "--tracking-uri", uri, study)
     assert (ended.status, submitted) == (2, [])
-    assert "sqlite:////data/mlflow.db" in ended.err
+    assert remedy in ended.err
 
     assert cli("--address", address, "submit", "--detach", study).status == 0
     for name, value in (submitted[0] | {"MLFLOW_TRACKING_URI": uri}).items():  # as the job finds them on such a head
         monkeypatch.setenv(name, value)
-    with pytest.raises(InputError, match="relative to the job's folder"):
+    with pytest.raises(InputError, match="the job's folder, which Ray deletes"):
         Server.of("lake")
 
 

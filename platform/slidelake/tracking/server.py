@@ -14,6 +14,7 @@ from slidelake.tracking import database
 IN_TEMPORARY_FOLDER = "SLIDELAKE_IN_TEMPORARY_FOLDER"
 """The variable that `submit` sets for a job whose working folder Ray deletes afterwards."""
 
+_DATABASES_WITHOUT_FILES = ("postgresql", "mysql", "mssql")
 _LOCAL_UI = {
     "MLFLOW_MODEL_CATALOG_URI": "",  # fetched from GitHub otherwise
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
@@ -27,6 +28,11 @@ def require_lasting(uri: str) -> None:
         raise InputError(
             f"The tracking URI {uri} is relative to the job's folder, which Ray deletes with the runs in it. Give "
             "--tracking-uri a server, or a file's full path on the head, with four slashes: sqlite:////data/mlflow.db."
+        )
+    if uri.startswith(_DATABASES_WITHOUT_FILES):
+        raise InputError(
+            "The tracking URI is a database's, which holds no files. MLflow would put the report and the model in the "
+            "job's folder, which Ray deletes. Run `mlflow server` on that database, and give --tracking-uri its address."
         )
 
 
