@@ -126,7 +126,7 @@ def test_a_slide_of_low_scores_shows_no_red(model, lake, tmp_path):
 
 def test_overlapping_patches_are_averaged():
     layout = heatmap.Layout(np.array([[1000, 50], [1200, 50]]), 600, None)
-    row = heatmap.rasterise(layout, np.array([0.0, 1.0]), heatmap.blank_canvas(layout))[0]
+    row = heatmap.rasterise(layout, np.array([0.0, 1.0]), heatmap.plain_canvas(layout))[0]
     np.testing.assert_array_equal(row, np.repeat([0, 0.5, 0.5, 1], len(row) // 4))
 
 
@@ -155,3 +155,9 @@ def test_a_slide_that_has_gone_is_not_shown(model, lake, tmp_path):
     assert lake.predict(model, cohort="new", out=tmp_path) == before
     assert "The tissue is not shown" in (tmp_path / "s" / "index.html").read_text()
     assert len(read_tiles(tmp_path / "s" / "s.geojson")[0]) == np.prod(GRID)
+
+
+def test_without_the_slide_the_first_picture_shows_where_the_patches_are():
+    layout = heatmap.Layout(np.array([[0, 0], [200, 0]]), 100, None)
+    first, gap, second = heatmap.plain_canvas(layout).pixels[50, [100, 320, 540], 0]
+    assert first == second < gap == 255

@@ -18,6 +18,7 @@ from slidelake.slides.overview import Overview
 LONGEST_PX = 640
 _BAR_PX, _FONT_PX, _GAP_PX, _FOOT_PX = 420, 20, 16, 120
 _OPACITY = 0.65
+_PATCH_GREY = 215
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,16 @@ def rasterise(layout: Layout, values: np.ndarray, canvas: Overview) -> np.ma.Mas
     return np.ma.masked_array(sums / np.maximum(counts, 1), counts == 0)
 
 
-def blank_canvas(layout: Layout) -> Overview:
+def plain_canvas(layout: Layout) -> Overview:
+    """In place of a slide that cannot be read: its patches in grey, on white."""
     origin = layout.corners.min(axis=0)
     size = layout.corners.max(axis=0) + layout.extent - origin
     across, down = np.ceil(size / (downsample := size.max() / LONGEST_PX)).astype(int)
-    return Overview(
+    canvas = Overview(
         np.full((down, across, 3), 255, np.uint8), np.zeros((down, across), bool), tuple(origin), downsample
     )
+    canvas.pixels[~np.ma.getmaskarray(rasterise(layout, np.zeros(len(layout.corners)), canvas))] = _PATCH_GREY
+    return canvas
 
 
 def draw_heatmap(canvas: Overview, layout: Layout, panels: Sequence[Panel]) -> Image.Image:

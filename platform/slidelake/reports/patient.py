@@ -89,7 +89,7 @@ def _write_slide(folder: Path, scored: ScoredSlide, panels: list[heatmap.Panel])
             pictures["top"] = _top_patches(slide, layout, scored, attends=len(panels) > 1)
         origin = canvas.origin
     except (SlideError, OSError) as error:
-        canvas, origin, shown["note"] = heatmap.blank_canvas(layout), (0, 0), f"The tissue is not shown: {error}."
+        canvas, origin, shown["note"] = heatmap.plain_canvas(layout), (0, 0), f"The tissue is not shown: {error}."
     pictures["heatmap"], stem = heatmap.draw_heatmap(canvas, layout, panels), file_name(row["slide"])
     for kind, picture in pictures.items():
         with replacing(folder / f"{stem}.{kind}.png") as draft:
