@@ -32,7 +32,7 @@ def require_lasting(uri: str) -> None:
     if uri.startswith(_DATABASES_WITHOUT_FILES):
         raise InputError(
             "The tracking URI is a database's, which holds no files. MLflow would put the report and the model in the "
-            "job's folder, which Ray deletes. Run `mlflow server` on that database, and give --tracking-uri its address."
+            "job's folder, which Ray deletes. Run `mlflow server` on the database, and give --tracking-uri its address."
         )
 
 
