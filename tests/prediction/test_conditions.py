@@ -2,7 +2,9 @@ import duckdb
 import pyarrow as pa
 import pytest
 
+import slidelake
 from slidelake.prediction.conditions import Names, without_names
+from tests.store.filling import fill, vectors_of
 
 COLUMNS = ["patient", "slide", "uri", "stain", "mpp"]
 TRAINING = [
@@ -64,3 +66,30 @@ def test_names_are_withheld_and_new_slides_are_chosen_as_before(condition, secre
 )
 def test_a_condition_that_names_nobody_is_kept_as_it_is(condition):
     assert without_names(condition, NAMES) == (condition, 0)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("conditions")
+    store = fill(folder / "lake", {f"p{number}_a": vectors_of(str(number)) for number in range(6)})
+    rows = [f"p{number},Ames {number},{70000 + number},{50 + number},HE," for number in range(5)]
+    lines = ["patient,Full Name,mrn,age,stain,flaw", *rows, "p5,Baker,70005,55,IHC,blurred"]
+    (folder / "labels.csv").write_text("\n".join(lines))
+    slidelake.open(folder / "lake", ray=False).add_labels("c", folder / "labels.csv")
+    return store
+
+
+@pytest.mark.parametrize(
+    ("test", "secret"),
+    [
+        (""""full name" <> 'Baker'""", "Baker"),
+        (""""Full Name" NOT IN ('Someone Purged')""", "Purged"),
+        ("""lower("Full Name") NOT LIKE 'baker%'""", "baker"),
+        ("mrn <> 70003 AND age > 52", "70003"),
+        ("stain <> 'IHC' AND flaw IS DISTINCT FROM 'blurred' AND age BETWEEN 51 AND 54", None),
+    ],
+)
+def test_other_columns_that_tell_patients_apart_hold_names_too(store, test, secret):
+    condition = f"patient IN (SELECT patient FROM labels WHERE {test})"
+    shared, count = without_names(condition, Names.in_lake(store, [condition], []))
+    assert (secret not in shared and count == 1) if secret else shared == condition

@@ -1,32 +1,45 @@
 """A study's `slides` and `patches` conditions, as a model may carry them out of the lake: without anyone's name."""
 
-import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Self
 
-import duckdb
-
-Node = dict[str, Any]
-"""A part of DuckDB's parse of a condition."""
+from slidelake.errors import InputError
+from slidelake.sql.session import Session
+from slidelake.sql.text import quoted
+from slidelake.sql.trees import Node, columns_in, parse, unparse, walk
+from slidelake.store.store import Store
 
 _WITHHELD = {"text": "(name withheld)", "number": "-1"}
 _NAME_COLUMNS = {"patient", "slide", "uri"}
 _NAMELESS_COLUMNS = {"cohort", "sample_type", "preparation", "site", "extractor"}
 _LOGIC = {"CONJUNCTION_AND", "CONJUNCTION_OR", "OPERATOR_NOT", "CASE_EXPR"}
+_ORDERINGS = re.compile(r"COMPARE_(LESS|GREATER|BETWEEN|NOT_BETWEEN)")
+_SUBQUERY_TESTS = "where_clause"
 _WILDCARDS = re.compile(r"[%_*?|^$.+\\()\[\]{}]")
 
 
 class Names:
     """What patients and their slides are called."""
 
-    def __init__(self, slides: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, rows: Iterable[Mapping[str, Any]], other_columns: Iterable[str] = ()) -> None:
+        self.columns = _NAME_COLUMNS.union(other_columns)
         self._by_patient: dict[str, set[str]] = {}
-        for row in slides:
-            own = (row[column].casefold() for column in _NAME_COLUMNS if row.get(column))
+        for row in rows:
+            own = (row[column].casefold() for column in self.columns if row.get(column))
             self._by_patient.setdefault(row["patient"].casefold(), set()).update(own)
         self._all = set().union(*self._by_patient.values())
         self._numbers = {name.lstrip("0") for name in self._all if name.isdigit()}
+
+    @classmethod
+    def in_lake(cls, store: Store, conditions: Iterable[str], patients: Iterable[str]) -> Self:
+        """With what else these conditions tell patients apart by, such as a surname or an accession number."""
+        tests = [test for condition in conditions for test in _tests(_parse(condition)) if not _is_ordering(test)]
+        compared = {column for test in tests for column in _columns(test)} - _NAME_COLUMNS - _NAMELESS_COLUMNS
+        identifiers = list(_identifiers(Session(store), compared)) if compared else []
+        rows = [*store["slides"].read().to_pylist(), *({"patient": name} for name in patients), *identifiers]
+        return cls(rows, compared.intersection(column for row in identifiers for column in row))
 
     def has_number(self, digits: str) -> bool:
         return digits.lstrip("0") in self._numbers
@@ -44,6 +57,18 @@ class Names:
         return sum(any(part in name for name in own) for own in self._by_patient.values())
 
 
+def _identifiers(session: Session, columns: Collection[str]) -> Iterator[dict[str, str]]:
+    """Patients' values in those of the columns that have more than one value for every two patients of a cohort."""
+    for relation in ("slides", "labels"):
+        for column in columns:
+            with suppress(InputError):  # it has no such column
+                values = f"SELECT cohort, patient, {quoted(column)}::TEXT AS value FROM {relation}"
+                sql = f"""SELECT patient, value AS {quoted(column)} FROM ({values})
+                    WINDOW own AS (PARTITION BY cohort)
+                    QUALIFY 2 * count(DISTINCT value) OVER own > count(DISTINCT patient) OVER own"""
+                yield from session.table(session.sql(sql)).to_pylist()
+
+
 def _holds(text: str, name: str) -> bool:
     """As a word of its own."""
     text = text.casefold()
@@ -55,21 +80,29 @@ def without_names(condition: str, names: Names) -> tuple[str, int]:
 
     A stand-in matches nobody, so for new patients the condition means what it did.
     """
-    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-        [(parsed,)] = database.execute("SELECT json_serialize_sql(?)", [f"SELECT ({condition}\n)"]).fetchall()
-        tree = json.loads(parsed)
-        named = [literal for test in _tests(tree) for literal in _naming_literals(test, names)]
-        if not named and "--" not in condition and "/*" not in condition:
-            return condition, 0
-        for literal in named:
-            literal["text"] = _WITHHELD["text" if literal["kind"] == "STRING" else "number"]
-        [(text,)] = database.execute("SELECT json_deserialize_sql(?)", [json.dumps(tree)]).fetchall()
-    return text.removeprefix("SELECT "), len(named)
+    tree = _parse(condition)
+    named = [literal for test in _tests(tree) for literal in _naming_literals(test, names)]
+    if not named and "--" not in condition and "/*" not in condition:
+        return condition, 0
+    for literal in named:
+        literal["text"] = _WITHHELD["text" if literal["kind"] == "STRING" else "number"]
+    return unparse(tree).removeprefix("SELECT "), len(named)
+
+
+def _parse(condition: str) -> Node:
+    return parse(f"SELECT ({condition}\n)")
+
+
+def _columns(test: Node) -> set[str]:
+    return {column.lower() for column in columns_in(test, skip=_SUBQUERY_TESTS)}
+
+
+def _is_ordering(test: Node) -> bool:
+    return bool(_ORDERINGS.match(test["type"]))
 
 
 def _naming_literals(test: Node, names: Names) -> Iterator[Node]:
-    nodes = list(_nodes(test))
-    columns = {node["column_names"][-1].lower() for node in nodes if node.get("class") == "COLUMN_REF"}
+    nodes, columns = list(walk(test, skip=_SUBQUERY_TESTS)), _columns(test)
     if columns and columns <= _NAMELESS_COLUMNS:  # even if a file made someone the patient `normal`
         return
     calls = [node for node in nodes if node.get("class") == "FUNCTION" and node["function_name"] != "list_value"]
@@ -78,7 +111,7 @@ def _naming_literals(test: Node, names: Names) -> Iterator[Node]:
     for node in nodes:
         if node.get("class") != "CONSTANT" or not (text := node["literal"].get("text")):
             continue
-        if columns.isdisjoint(_NAME_COLUMNS):
+        if columns.isdisjoint(_NAME_COLUMNS if _is_ordering(test) else names.columns):
             is_name = names.has_patient_in(text)
         elif node["literal"]["kind"] != "STRING":
             is_name = id(node) not in arguments and names.has_number(text)
@@ -101,18 +134,8 @@ def _tests(tree: Any) -> Iterator[Node]:
     """What AND, OR, NOT and CASE join, and the same within each subquery's WHERE."""
     if isinstance(tree, dict) and "class" in tree and tree["type"] not in _LOGIC:
         yield tree
-        for node in _nodes(tree):
-            yield from _tests(node.get("where_clause"))
+        for node in walk(tree, skip=_SUBQUERY_TESTS):
+            yield from _tests(node.get(_SUBQUERY_TESTS))
     elif isinstance(tree, dict | list):
         for child in tree.values() if isinstance(tree, dict) else tree:
             yield from _tests(child)
-
-
-def _nodes(tree: Any) -> Iterator[Node]:
-    """All of a test's own parts. A subquery's WHERE holds other tests."""
-    if isinstance(tree, dict):
-        yield tree
-        tree = [child for key, child in tree.items() if key != "where_clause"]
-    if isinstance(tree, list):
-        for child in tree:
-            yield from _nodes(child)

@@ -18,7 +18,7 @@ from slidelake.errors import InputError, counted, unknown
 from slidelake.models.network import Network
 from slidelake.outputs import replacing
 from slidelake.prediction.conditions import Names, without_names
-from slidelake.prediction.training_set import names_of, training_fingerprints, training_names
+from slidelake.prediction.training_set import lake_of_run, names_of, training_fingerprints, training_names
 from slidelake.settings import Settings, digest
 from slidelake.store import runs
 from slidelake.store.store import Store, StoredExtractor
@@ -183,7 +183,8 @@ class Model:
             if name.startswith(novelty.PREFIX) == (kind == "reference")
         }
         slides, patches = run.record["study"]["slides"], run.record["study"]["patches"]
-        names = Names([*store["slides"].read().to_pylist(), *({"patient": name} for _, name in run.record["patients"])])
+        patients = [name for _, name in run.record["patients"]]
+        names = Names.in_lake(lake_of_run(store, run), filter(None, [slides, patches]), patients)
         shared_slides, in_slides = without_names(slides, names)
         shared_patches, in_patches = without_names(patches, names) if patches else (None, 0)
         card = Card(

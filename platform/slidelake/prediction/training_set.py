@@ -1,7 +1,6 @@
 """Whom a run's model was trained on."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from slidelake.console import log
@@ -10,6 +9,14 @@ from slidelake.sql.bags import PatientKey
 from slidelake.store.fingerprints import fingerprints
 from slidelake.store.runs import Run
 from slidelake.store.store import Store
+
+
+def lake_of_run(store: Store, run: Run) -> Store:
+    """As the run saw it or, if a purge has erased that snapshot, as it is now."""
+    try:
+        return store.kept(run.record["snapshot"])
+    except InputError:
+        return store
 
 
 def names_of(slides: Iterable[Mapping[str, Any]]) -> set[str]:
@@ -28,9 +35,7 @@ def training_fingerprints(store: Store, run: Run, population: str, extractor: st
     if "fingerprints" in described:
         recorded = described["fingerprints"][extractor]
         return {fingerprint for number in patients.values() for fingerprint in recorded[number]}
-    # Runs of format 1 recorded none, so the slides are read: as the run saw them, unless a purge has erased that.
-    with suppress(InputError):
-        store = store.kept(run.record["snapshot"])
+    store = lake_of_run(store, run)  # runs of format 1 recorded none, so the slides are read
     found = fingerprints(store, extractor, _slides_of(store, patients))
     if not any(found.values()):
         log.warning("The training slides of %s have left the lake, so its model cannot recognise them.", run.study)

@@ -1,0 +1,42 @@
+"""DuckDB's syntax trees, for reading or rewriting a query without running it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import duckdb
+
+Node = dict[str, Any]
+
+
+def parse(sql: str) -> Node:
+    """What DuckDB cannot serialise, such as a PIVOT, gives a tree that holds only an error."""
+    return dict(json.loads(_call("json_serialize_sql", sql)))
+
+
+def unparse(tree: Node) -> str:
+    """Comments are lost."""
+    return _call("json_deserialize_sql", json.dumps(tree))
+
+
+def _call(function: str, argument: str) -> str:
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        [(result,)] = database.execute(f"SELECT {function}(?)", [argument]).fetchall()
+    return str(result)
+
+
+def walk(tree: Any, *, skip: str | None = None) -> Iterator[Node]:
+    """Every node in it, but for those under the key `skip`."""
+    pending = [tree]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, dict):
+            yield part
+            part = [child for key, child in part.items() if key != skip]
+        if isinstance(part, list):
+            pending += reversed(part)
+
+
+def columns_in(tree: Any, *, skip: str | None = None) -> list[str]:
+    """As they are spelt there, without their relations' names."""
+    return [node["column_names"][-1] for node in walk(tree, skip=skip) if node.get("class") == "COLUMN_REF"]
