@@ -28,7 +28,7 @@ STUDY = {
     "external": {"outside": QUERY + "'outside' AND patient NOT IN ('Quux19')"},
     "task": {"kind": "classification", "classes": ["benign", "cancer"]},
     "slides": "preparation = 'diagnostic' OR (cohort = 'own' AND slide NOT LIKE '%Zork01%') /* Quux01 is blurred */",
-    "patches": "NOT (patient = 'Quux02' AND patch = 0)",
+    "patches": "NOT (patient IN (SELECT patient FROM slides WHERE \"Full Name\" = 'Ms Zorkin-2') AND patch = 0)",
     "grid": {"extractor": "e", "model": "linear"},
     "folds": 2,
     "resamples": 100,
@@ -39,10 +39,10 @@ STUDY = {
 def lake(lake, tmp_path):
     random = np.random.default_rng(0)
     for cohort, numbers in (("own", range(16)), ("outside", range(16, 20))):
-        folder, slides, labels = tmp_path / f"Zork {cohort}", ["file,patient"], ["patient,diagnosis"]
+        folder, slides, labels = tmp_path / f"Zork {cohort}", ["file,patient,Full Name"], ["patient,diagnosis"]
         for number in numbers:
             write_features(folder / f"Zork{number:02}.h5", random.normal(number % 2, 1, (8, 6)))
-            slides.append(f"Zork{number:02}.h5,{PATIENTS[number]}")
+            slides.append(f"Zork{number:02}.h5,{PATIENTS[number]},Ms Zorkin-{number}")
             labels.append(f"{PATIENTS[number]},{'lymphoma' if number == 3 else ['benign', 'cancer'][number % 2]}")
         (folder / "slides.csv").write_text("\n".join(slides))
         (folder / "labels.csv").write_text("\n".join(labels))
@@ -80,14 +80,17 @@ def test_only_the_lake_s_tables_name_anyone(lake, tmp_path, caplog):
     reasons |= {"every slide is excluded, or fails the `slides` condition": "Quux01"}
     assert dict(lake.query("left_out", study="private").select("reason, patient").fetchall()) == reasons
     (summary,) = (json.loads(file.read_text()) for file in files if file.name == "run.json")
-    assert summary["populations"]["private"]["rolls"]["test"]["left_out"] == dict.fromkeys(reasons, 1)
+    own, outside = summary["populations"]["private"]["rolls"].values()
+    assert own["left_out"] == dict.fromkeys(reasons, 1)
+    assert (own["cohorts"], outside["cohorts"], own["target_columns"]) == ({"own": 13}, {"outside": 3}, ["diagnosis"])
+    assert "<td>own (13)</td><td>diagnosis</td>" in (tmp_path / "lake" / "reports" / "private.html").read_text()
 
     by_study, by_folder = (lake.predict(model, cohort="own").to_pydict() for model in ("private", tmp_path / "model"))
     assert (len(by_study["patient"]), by_study["patches"].count(7)) == (15, 1), "the lake keeps the whole conditions"
     assert (len(by_folder["patient"]), by_folder["patches"].count(7)) == (16, 0)
 
 
-@pytest.mark.long
+@pytest.mark.ray  # it starts no Ray, but its server is too slow for the quick tests
 def test_a_server_receives_no_name(lake, tmp_path, monkeypatch):
     uri, received = f"http://127.0.0.1:{(port := free_port())}", []
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]

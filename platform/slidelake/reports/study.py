@@ -11,6 +11,7 @@ from slidelake.encoders.catalogue import ENCODERS
 from slidelake.errors import some
 from slidelake.reports import comparisons, figures
 from slidelake.reports.comparisons import Block, table
+from slidelake.reports.outline import outlines
 from slidelake.reports.page import number, render
 from slidelake.reports.results import Results, Setting, estimate
 
@@ -61,6 +62,7 @@ def _patients(results: Results) -> Iterator[Block]:
                 if any(source in f"{cohort} {patient}".upper() for cohort, patient in described["patients"]):
                     overlaps.add((name, source))
     yield table("", ["", "", "Patients", ""], rows)
+    yield table("", ["", "Cohorts", "Target from", "Other columns that the query reads"], _queries(results))
     if any(roll["left_out"] for described in results.populations.values() for roll in described["rolls"].values()):
         command = shlex.join(["slidelake", "query", "left_out", f"study={results.run.study}"])
         yield f"This page names no patient. To list those who were left out, run: {command}"
@@ -69,6 +71,14 @@ def _patients(results: Results) -> Iterator[Block]:
             "kind": "notice",
             "text": f"{name} was reportedly pretrained on {source} slides, so results on {source} may flatter it.",
         }
+
+
+def _queries(results: Results) -> Iterator[list[str]]:
+    for population in results.populations:
+        for split, outline in outlines(results.run.record, population).items():
+            cohorts = [f"{cohort} ({count:,})" for cohort, count in outline.cohorts.items()]
+            lists = (cohorts, outline.target_columns, outline.other_columns)
+            yield [str(Setting(population, split)), *(some(names, 10) for names in lists)]
 
 
 def _pretrained_on(extractor: dict[str, Any]) -> tuple[str, ...]:

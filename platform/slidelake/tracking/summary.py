@@ -7,6 +7,7 @@ because a query may list patients.
 from collections.abc import Mapping
 from typing import Any
 
+from slidelake.reports.outline import outlines
 from slidelake.store.runs import Run
 
 _OF_RUN = ("code_version", "snapshot", "main_metric", "fits")
@@ -22,13 +23,14 @@ def run_summary(run: Run) -> dict[str, Any]:
         "run": run.id,
         "study": _only(run.record["study"], _OF_STUDY),
         **_only(run.record, _OF_RUN),
-        "populations": {name: _population(described) for name, described in run.record["populations"].items()},
+        "populations": {name: _population(run.record, name) for name in run.record["populations"]},
     }
 
 
-def _population(described: Mapping[str, Any]) -> dict[str, Any]:
+def _population(record: Mapping[str, Any], population: str) -> dict[str, Any]:
+    described, queries = record["populations"][population], outlines(record, population)
     rolls = {
-        name: _only(roll, ("patients", "targets")) | {"left_out": _counts(roll["left_out"])}
+        name: _only(roll, ("patients", "targets")) | queries[name]._asdict() | {"left_out": _counts(roll["left_out"])}
         for name, roll in described["rolls"].items()
     }
     splits = [

@@ -1,0 +1,42 @@
+"""What a study's queries were about, for readers outside the lake. The SQL stays there, since it may list patients."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from slidelake.sql.trees import columns_in, parse, walk
+
+_TARGETS = {"target", "time", "event"}
+
+
+class Outline(NamedTuple):
+    cohorts: dict[str, int]
+    """How many of the patients each gives."""
+    target_columns: list[str]
+    other_columns: list[str]
+
+
+def outlines(record: Mapping[str, Any], population: str) -> dict[str, Outline]:
+    """Of a population's own query, as `test`, and of each external set's."""
+    study, described = record["study"], record["populations"][population]
+    own = study["patients"] if isinstance(study["patients"], str) else study["patients"][population]
+    queries = {"test": own, **study["external"]}
+    hidden = {"cohort", "patient", *(name.casefold() for _, name in record["patients"])}  # a column may be a patient's
+    found, start = {}, 0
+    for split, roll in described["rolls"].items():
+        patients = described["patients"][start : start + roll["patients"]]
+        start += len(patients)
+        found[split] = Outline(dict(Counter(cohort for cohort, _ in patients)), *_columns(queries[split], hidden))
+    return found
+
+
+def _columns(sql: str, hidden: set[str]) -> tuple[list[str], list[str]]:
+    tree = parse(sql)
+    selected = [item for node in walk(tree) for item in node.get("select_list", ())]
+    targets = [item for item in selected if (item["alias"] or "".join(columns_in(item))).casefold() in _TARGETS]
+    of_targets = _distinct(columns_in(targets), hidden)
+    return of_targets, _distinct(columns_in(tree), hidden | {name.casefold() for name in of_targets})
+
+
+def _distinct(columns: list[str], but: set[str]) -> list[str]:
+    return list({name.casefold(): name for name in columns if name.casefold() not in but}.values())
