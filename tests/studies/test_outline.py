@@ -25,3 +25,10 @@ def test_a_query_is_outlined_by_its_cohorts_and_columns(sql, target_columns, oth
         "test": ({"a": 2, "b": 1}, target_columns, other_columns),
         "away": ({"c": 1}, ["PR"], []),
     }
+
+
+def test_a_query_that_is_too_deep_to_outline_does_not_stop_the_report():
+    sql = f"SELECT {' + '.join(f'gene{number}' for number in range(900))} AS target FROM labels"
+    described = {"patients": [["a", "p1"]], "rolls": {"test": {"patients": 1}}}
+    record = {"study": {"patients": sql, "external": {}}, "patients": [], "populations": {"s": described}}
+    assert outlines(record, "s")["test"].cohorts == {"a": 1}

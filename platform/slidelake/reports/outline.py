@@ -31,7 +31,10 @@ def outlines(record: Mapping[str, Any], population: str) -> dict[str, Outline]:
 
 
 def _columns(sql: str, hidden: set[str]) -> tuple[list[str], list[str]]:
-    tree = parse(sql)
+    try:
+        tree = parse(sql)
+    except RecursionError:  # a sum of hundreds of genes, for example
+        return [], []
     selected = [item for node in walk(tree) for item in node.get("select_list", ())]
     targets = [item for item in selected if (item["alias"] or "".join(columns_in(item))).casefold() in _TARGETS]
     of_targets = _distinct(columns_in(targets), hidden)
