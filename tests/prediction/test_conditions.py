@@ -76,6 +76,9 @@ def store(tmp_path_factory):
     lines = ["patient,Full Name,mrn,age,stain,flaw", *rows, "p5,Baker,70005,55,IHC,blurred"]
     (folder / "labels.csv").write_text("\n".join(lines))
     slidelake.open(folder / "lake", ray=False).add_labels("c", folder / "labels.csv")
+    fill(folder / "lake", ["p0_a"], cohort="tiny")
+    (folder / "tiny.csv").write_text("patient,stain\np0,IHC")
+    slidelake.open(folder / "lake", ray=False).add_labels("tiny", folder / "tiny.csv")
     return store
 
 

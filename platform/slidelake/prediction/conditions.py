@@ -17,6 +17,7 @@ _NAMELESS_COLUMNS = {"cohort", "sample_type", "preparation", "site", "extractor"
 _LOGIC = {"CONJUNCTION_AND", "CONJUNCTION_OR", "OPERATOR_NOT", "CASE_EXPR"}
 _ORDERINGS = re.compile(r"COMPARE_(LESS|GREATER|BETWEEN|NOT_BETWEEN)")
 _SUBQUERY_TESTS = "where_clause"
+_FEWEST_IDENTIFIERS = 5  # or else a cohort of two would make names of its stains
 _WILDCARDS = re.compile(r"[%_*?|^$.+\\()\[\]{}]")
 
 
@@ -65,7 +66,8 @@ def _identifiers(session: Session, columns: Collection[str]) -> Iterator[dict[st
                 values = f"SELECT cohort, patient, {quoted(column)}::TEXT AS value FROM {relation}"
                 sql = f"""SELECT patient, value AS {quoted(column)} FROM ({values})
                     WINDOW own AS (PARTITION BY cohort)
-                    QUALIFY 2 * count(DISTINCT value) OVER own > count(DISTINCT patient) OVER own"""
+                    QUALIFY 2 * count(DISTINCT value) OVER own > count(DISTINCT patient) OVER own
+                        AND count(DISTINCT value) OVER own >= {_FEWEST_IDENTIFIERS}"""
                 yield from session.table(session.sql(sql)).to_pylist()
 
 
