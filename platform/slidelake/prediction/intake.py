@@ -14,10 +14,9 @@ from slidelake.errors import InputError, PartlyFailedError, SlideError, some
 from slidelake.extraction.embed import Limits, embed, plan_work
 from slidelake.extraction.request import as_extractor, resolve_exactly
 from slidelake.ingest.catalogue import SlideRow
-from slidelake.ingest.formats import SUFFIXES
 from slidelake.ingest.importing import import_features
 from slidelake.ingest.slides import add_slides
-from slidelake.slides.names import slide_name
+from slidelake.slides.names import FEATURE_SUFFIXES, slide_name
 from slidelake.sql.bags import NOT_NORMAL
 from slidelake.sql.session import Session
 from slidelake.store.identity import Naming
@@ -34,7 +33,7 @@ def enter_files(
 ) -> Failures:
     """Add slides or import vectors, whichever the model takes."""
     for path in map(Path, paths):
-        if trained.imported and path.exists() and not _holds(path, SUFFIXES):
+        if trained.imported and path.exists() and not _holds(path, FEATURE_SUFFIXES):
             raise InputError(
                 f"{path} holds no feature files. This model was trained on imported vectors ({trained.name}), which "
                 "slidelake cannot make from slides. Give files that the same tool made with the same settings."
@@ -49,7 +48,7 @@ def enter_files(
                 patch_um = trained.record["method"].get("patch_um")  # for files that do not state it
                 import_features(store, cohort, paths, extractor=trained.name, patch_um=patch_um, **naming)
             else:
-                add_slides(store, cohort, paths, read_whole=False, **naming)
+                add_slides(store, cohort, paths, **naming)
     except PartlyFailedError as error:
         if isinstance(error, InputError):  # every one of them
             raise
