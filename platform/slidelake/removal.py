@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from types import EllipsisType
 
-from slidelake.errors import InputError, counted, some, unknown
+from slidelake.errors import InputError, SlidelakeError, counted, some, unknown
 from slidelake.slides.names import slide_name
 from slidelake.store import history, removal, runs
 from slidelake.store.identity import Patients
@@ -60,9 +60,28 @@ def plan_removal(
             "Name one thing: a cohort, perhaps with --patient or --slide, and with --extractor or --purge; "
             "a cohort and --labels; --extractor; or --study."
         )
-    if purge:
-        return _purge(store, CohortHistory(store, cohort, every_trace=True), patients, slides, keep)
-    return _slides(store, CohortHistory(store, cohort), patients, slides, extractor)
+
+    def plan() -> Removal:
+        past = CohortHistory(store, cohort, every_trace=purge)
+        if purge:
+            return _purge(store, past, patients, slides, keep)
+        return _slides(store, past, patients, slides, extractor)
+
+    return _kept_current(store, plan)
+
+
+def _kept_current(store: Store, plan: Callable[[], Removal]) -> Removal:
+    """While the user reads the plan, another job may give one of its slides to someone else."""
+    slides = store["slides"].read()
+    shown = plan()
+
+    def carry_out() -> None:
+        current = shown if store["slides"].read().equals(slides) else plan()
+        if current.effects != shown.effects:
+            raise SlidelakeError("The lake has changed since this was planned, so nothing was removed. Run it again.")
+        current.carry_out()
+
+    return Removal(shown.effects, carry_out)
 
 
 def readmit_purged(store: Store, cohort: str, patients: Names, slides: Names) -> None:

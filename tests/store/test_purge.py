@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from slidelake.cluster.session import Resources
-from slidelake.errors import InputError
+from slidelake.errors import InputError, SlidelakeError
 from slidelake.store import search, upkeep
 from slidelake.store.purged import Purged
 from slidelake.store.sheets import read_sheets
 from slidelake.store.store import Store
+from slidelake.store.vectors import VectorTable
 from slidelake.studies.run import run_study
 from slidelake.studies.study import load_study
 from tests.store.filling import add_labels, assert_holds, enter, fill, rows_of, vectors_of, write_h5
@@ -199,6 +200,31 @@ def test_a_purge_finds_a_name_with_quotes_in_a_query(lake, tmp_path):
     train(lake, "naming", "WHERE patient <> 'O''Neil\"7'")
     lake.remove("c", patients=[name], purge=True)
     assert traces(lake, b"Neil") == []
+
+
+@pytest.mark.parametrize("purge", [False, True])
+def test_a_slide_that_is_reassigned_while_the_user_reads_the_plan_is_not_removed(lake, purge):
+    store = fill(lake.uri, ["p1_a", "p1_b"])
+    removal = lake.removal("c", patients=["p1"], purge=purge)
+    enter(store, ["p1_b"], patient="p2")
+    with pytest.raises(SlidelakeError, match="has changed"):
+        removal.carry_out()
+    assert_holds(lake, ["p1_a", "p1_b"])
+
+
+def test_a_purge_that_loses_its_rewrite_to_another_job_does_not_claim_success(lake, monkeypatch):
+    store, stage = fill(lake.uri, ["p1_a", "p2_a", f"{GONE}_a"], gathered=True), VectorTable.stage
+
+    def stage_and_lose(table, slides):
+        store.vectors(store.extractor("e")).commit(drop=[("c", "p2_a")])
+        return stage(table, slides)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(VectorTable, "stage", stage_and_lose)
+        with pytest.raises(SlidelakeError, match="Another job"):
+            lake.remove("c", patients=[GONE], purge=True)
+    lake.remove("c", patients=[GONE], purge=True)
+    assert traces(lake, GONE.encode()) == []
 
 
 def test_a_slide_is_known_by_its_content_and_not_by_a_name_that_is_used_again(lake, tmp_path):

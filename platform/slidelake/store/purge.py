@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from lance.file import LanceFileReader
 
 from slidelake import remote
-from slidelake.errors import InputError
+from slidelake.errors import InputError, SlidelakeError
 from slidelake.store import history, runs, upkeep
 from slidelake.store.ledger import noted_slides
 from slidelake.store.purged import Purged
@@ -72,6 +72,8 @@ def erase(store: Store, selection: Selection) -> None:
         upkeep.drop_replaced(store, extractor)  # a file of theirs may once have stood in another slide's place
         contents = store.contents(extractor)
         upkeep.repack(contents, index=contents.dataset.has_index)  # an index holds a compressed copy of each vector
+        if any(fragment.num_deletions for fragment in store.contents(extractor).dataset.get_fragments()):
+            raise SlidelakeError(f"Another job is changing the {extractor.name} vectors. Stop it, and purge again.")
     # Late, as a purge that is interrupted finds the patient's other names there when it is run again.
     store["former_slides"].change(lambda rows: rows.filter(pc.invert(selection.mask(rows))))
     is_erased = functools.partial(_is_erased, selection, Purged(store, selection.cohort))
