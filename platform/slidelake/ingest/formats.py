@@ -12,11 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from slidelake.errors import SlideError
-from slidelake.slides.names import FEATURE_SUFFIXES
 from slidelake.store.vectors import as_corners
 
 Format = Literal["trident", "stamp", "stamp1", "clam", "parquet"]
-SUFFIXES = FEATURE_SUFFIXES
 
 STAMP_1_UM = 256.0
 """STAMP 1's usual patch size. Its files do not state theirs."""
