@@ -49,6 +49,11 @@ def test_however_it_was_saved(tmp_path, form):
     assert columns(read(tmp_path, FORMS[form])) == EXPECTED
 
 
+def test_a_row_whose_identifier_starts_with_a_hash_is_no_comment(tmp_path):
+    table = read(tmp_path, "id,a,b\n#1,5,6\n#2,7,\n# checked, twice\n#3,8,9\n# the end,,\n")
+    assert columns(table) == {"id": ["#1", "#2", "#3"], "a": [5, 7, 8], "b": [6, None, 9]}
+
+
 def test_a_workbooks_cover_sheet_is_passed_over(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Our cohort, 2024"])
@@ -66,6 +71,7 @@ def test_a_workbooks_cover_sheet_is_passed_over(tmp_path):
         (["1,234.5", "1e-3"], [1234.5, 0.001]),
         (["TRUE", "false"], [True, False]),
         (["31/12/2020", "01/02/2021"], [datetime.date(2020, 12, 31), datetime.date(2021, 2, 1)]),
+        (["31/12/99", "01/02/21"], [datetime.date(1999, 12, 31), datetime.date(2021, 2, 1)]),
         (["12345678901234567", "1"], ["12345678901234567", "1"]),
         (["None", "Yes"], ["None", "Yes"]),
     ],
@@ -76,7 +82,12 @@ def test_a_column_takes_the_type_that_all_its_values_have(tmp_path, cells, value
 
 @pytest.mark.parametrize(
     ("cells", "doubt"),
-    [(["1,234", "2"], "could be"), (["01/02/2020", "03/04/2020"], "day or month"), ([*"12", ">89"], "not a number")],
+    [
+        (["1,234", "2"], "could be"),
+        (["01/02/2020", "03/04/2020"], "day or month"),
+        ([*"12", ">89"], "not a number"),
+        (["13/02/68", "01/02/99"], "1968 or 2068"),
+    ],
 )
 def test_what_is_ambiguous_stays_text_and_says_why(tmp_path, cells, doubt):
     table = read(tmp_path, "id\tv\n" + "".join(f"p\t{cell}\n" for cell in cells))
@@ -93,6 +104,7 @@ def tabbed(folder, **given):
     ("cells", "others", "values"),
     [
         (["2.001", "3.500"], ["1,4", "2"], [2.001, 3.5]),
+        (["2.001", "2.001"], ["1,4", "1,4"], [2.001, 2.001]),
         (["2.001", "3.5"], ["1,4", "2,5"], [2.001, 3.5]),
         (["2,001", "3,500"], ["1,4", "2,5"], [2.001, 3.5]),
         (["2,001", "3,500"], ["1.4", "2.5"], [2001, 3500]),
@@ -122,6 +134,12 @@ def test_numbers_are_read_as_python_reads_them(tmp_path_factory, cells):
         (["-", "+", "++", "NA", "--"], ["-", "+", "++", None, None]),
         (["-", "1+", "3+"], ["-", "1+", "3+"]),
         (["'-", "'+", "'+/-"], ["-", "+", "+/-"]),
+        (["-", "+1", "+3"], ["-", "+1", "+3"]),
+        (["-", "+ (80%)"], ["-", "+ (80%)"]),
+        (["-", "++ strong"], ["-", "++ strong"]),
+        (["-", "＋", "－"], ["-", "＋", "－"]),
+        (["-", "+1.5", "+12"], [None, 1.5, 12]),
+        (["-", "3+4", "chemo + radio"], [None, "3+4", "chemo + radio"]),
         (["-", "50", "–"], [None, 50, None]),
         (["-", "II", "90+"], [None, "II", "90+"]),
     ],

@@ -74,7 +74,9 @@ def _body(rows: Iterable[tuple[int, Row]], header: Row, path: Path) -> Iterator[
                 f"{path}, line {number}: {_reach(row)} values, under a header of {len(header)}. "
                 "Put quotes around values that hold the separator, or name the extra column."
             )
-        if row != header and not (_is_comment(row) and _reach(row) < _reach(header)):
+        # A row of the patient `#12` has all its separators, even if its last cells are empty.
+        is_note = _is_comment(row) and (len(row) < _reach(header) or _reach(row) == 1 < _reach(header))
+        if row != header and not is_note:
             yield row[: len(header)] + [""] * (len(header) - len(row))
 
 

@@ -5,11 +5,11 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_DASHES = ["-", "−", "–", "—"]
+_DASHES = ["-", "−", "–", "—", "－"]
 _WORDS = ["", "--", "'--", ".", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", "#na", "#value!", "#div/0!"]
 _WORDS += [f"[{why}]" for why in ("not available", "not applicable", "not evaluated", "unknown", "discrepancy")]
-_SIGNS = re.compile(r"[1-4]? ?\(?(\++|\+/?[-−–]|[-−–]/?\+|±)\)?")
-"""How a stain is scored: `+`, `+++`, `2+`, `(+)` or `+/-`."""
+_SIGNS = re.compile(r"([1-4]? ?\(?(\++|\+/?[-−–]|[-−–]/?\+|±)\)?|\+[1-4])( ?\(.*| [^\W\d].*)?")
+"""How a stain is scored: `+`, `+++`, `2+`, `+2`, `(+)` or `+/-`, perhaps with a remark, as in `+ (80%)` or `+ weak`."""
 
 
 def without_missing(cells: pa.Array) -> pa.Array:
@@ -27,8 +27,8 @@ def as_identifiers(cells: pa.Array) -> list[str | None]:
 def has_signs(values: pa.Array) -> bool:
     if values.type != pa.string():
         return False
-    signed = pc.or_(pc.match_substring(values, "+"), pc.match_substring(values, "±"))
-    return any(map(_SIGNS.fullmatch, values.filter(signed).unique().to_pylist()))
+    signed = values.filter(pc.match_substring_regex(values, "[+＋±]")).unique()
+    return any(map(_SIGNS.fullmatch, pc.utf8_normalize(signed, "NFKC").to_pylist()))
 
 
 def is_only_dashes(values: pa.Array) -> bool:

@@ -38,7 +38,7 @@ def usual_mark(columns: Sequence[pa.Array]) -> Mark | None:
     if not any(_contains(column, ",").true_count for column in columns):
         return None  # it could decide nothing
     shown = Counter[Mark]()
-    for column in map(_in_ascii, columns):
+    for column in (_in_ascii(column.unique()) for column in columns):  # GDC repeats each patient's row
         fits = {mark: _written_with(column, mark) for mark in _OTHER}
         shown.update({mark: fits[other].false_count for mark, other in _OTHER.items() if not fits[mark].false_count})
     marks = [mark for mark, count in shown.items() if count > 1]
@@ -129,7 +129,12 @@ def _dates(values: set[str]) -> dict[str, Any] | None:
     for other in readings[1:]:
         if doubtful := sorted(value for value in values if other[value] != readings[0][value]):
             raise AmbiguousError(f"{doubtful[0]!r} could be day or month first (write dates as 2024-12-31)")
-    return readings[0] if readings else None
+    if not readings:
+        return None
+    for value, day in sorted(readings[0].items()):  # strptime puts the years 00 to 68 in this century
+        if day > datetime.date.today() and str(day.year) not in value:
+            raise AmbiguousError(f"{value!r} could be in {day.year - 100} or {day.year} (write dates as 2024-12-31)")
+    return readings[0]
 
 
 def _convert(values: set[str], convert: Callable[[str], Any]) -> dict[str, Any] | None:
