@@ -1,10 +1,14 @@
 import csv
 import io
 import json
+import signal
+import threading
 
 import pyarrow.parquet as pq
 import pytest
 
+from slidelake.sql.session import Session
+from slidelake.store.vectors import VectorTable
 from tests.store.filling import fill, vectors_of
 
 ODD = "SELECT '=1+1' AS a, -2.5 AS b, 'nan'::DOUBLE AS c, NULL AS d, DATE '2020-01-02' AS e, 'x,\"' || chr(27) AS f"
@@ -86,6 +90,23 @@ def test_a_lost_file_is_not_called_the_querys_fault(cli, tmp_path, query):
         file.unlink()
     status, _, messages = cli("sql", query)
     assert (status, "cannot be read" in messages, "Traceback" in messages) == (1, True, False)
+
+
+@pytest.mark.parametrize("query", ["FROM embeddings_e", "FROM means_e", "FROM nearest('e', 'c', 'p1_a', 0)"])
+def test_ctrl_c_in_a_scan_is_not_called_a_failure(cli, monkeypatch, query):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(VectorTable, "slide", interrupted)
+    status, _, messages = cli("sql", query)
+    assert (status, messages.split(".")[0]) == (1, "Stopped")
+
+
+def test_nor_is_ctrl_c_while_duckdb_works(lake):
+    endless = lake.sql("SELECT sum(hash(range)) FROM range(1e10::BIGINT)")
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        Session.table(endless)
 
 
 def test_queries_are_listed(cli):

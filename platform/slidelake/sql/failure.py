@@ -10,10 +10,14 @@ from slidelake.errors import InputError
 from slidelake.store.table import cause_of
 
 _FROM_STORE = re.compile(r"(\.lance cannot be read|External error): (?P<cause>.*?)(\. Detail: |$)", re.MULTILINE)
+_INTERRUPTED = re.compile(r"^KeyboardInterrupt\b|(cannot be read|UDF): KeyboardInterrupt", re.MULTILINE)
+"""DuckDB and Arrow pass on what our own scans and functions raise only as text."""
 
 
-def failure(error: Exception, source: str = "The query") -> Exception:
-    """A scan that fails in the store is no fault of the query's."""
+def failure(error: Exception, source: str = "The query") -> BaseException:
+    """A scan that Ctrl-C stops, or that fails in the store, is no fault of the query's."""
+    if _INTERRUPTED.search(str(error)):
+        return KeyboardInterrupt()
     if found := _FROM_STORE.search(str(error)):
         return OSError(f"The lake cannot be read: {cause_of(OSError(found['cause']))}")
     return InputError(f"{source} failed. {error}")
@@ -25,5 +29,9 @@ def sql_errors(source: str = "The query") -> Iterator[None]:
         yield
     except duckdb.Error as error:
         raise failure(error, source) from None
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # how DuckDB itself reports Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
     except UnicodeEncodeError:  # how Python passes on a command line's bytes that are not UTF-8
         raise InputError(f"{source} is not UTF-8. Type its accented letters again, in a UTF-8 terminal.") from None

@@ -40,6 +40,7 @@ class Session:
                 "autoinstall_known_extensions": False,
                 "autoload_known_extensions": False,
                 "python_enable_replacements": False,
+                "scheduler_process_partial": True,  # DuckDB sees Ctrl-C only between tasks, so these must be short
                 "temp_directory": tempfile.mktemp(prefix="slidelake-sql-"),  # DuckDB makes it, if it spills
             }
         )
