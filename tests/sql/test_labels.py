@@ -129,6 +129,10 @@ SCORES = "SELECT cohort, patient, score AS target FROM labels WHERE cohort = 'c'
         (f"{SCORES} AND stage = 3 AND sex = 'm'", {"sex": ["p2"]}),
         (f"{SCORES} AND COLUMNS('^sta') = 3", {"stage": ["p2"]}),
         (f"{SCORES} AND patient IN (SELECT patient FROM labels WHERE stage = 1)", {"stage": ["p1"]}),
+        (f"{SCORES} AND stage.abs() = 3", {"stage": ["p2"]}),
+        ("WITH t AS (FROM labels) SELECT cohort, patient FROM t WHERE t['stage'] = 3", {"stage": ["p2"]}),
+        ("WITH t(cohort, patient, a, b, d) AS (FROM labels) FROM t WHERE d = 3", {"stage": ["p2"]}),
+        ("FROM (FROM labels) t(cohort, patient, a, b, d) WHERE d = 3", {"stage": ["p2"]}),
         ("SELECT cohort, patient, coalesce(stage, 0) AS target FROM labels", {"stage": ["p1", "p2", "q1"]}),
     ],
 )
@@ -164,15 +168,34 @@ def test_so_does_label_distribution_and_both_say_who_is_left_out(clinic, caplog)
         clinic.query("label_distribution", patients="FROM labels")
 
 
+def grouped(lake, columns, group_by):
+    patients = f"SELECT {columns}, score AS target FROM labels"
+    settings = {"name": "s", "patients": patients, "task": {"kind": "regression"}, "grid": {"extractor": "e"}}
+    study = load_study(settings | {"group_by": group_by})
+    return call_population(Session(Store(lake.uri)), study, next(iter(study.populations)))
+
+
+def test_a_dispute_on_the_tumours_site_does_not_bear_on_groups_by_the_slides_site(lake, tmp_path):
+    enter(Store(lake.uri), ["p1_a"], site="north")
+    add_labels(lake, tmp_path, "patient,score,site\np1,1,breast\np1,1,axilla\n")
+    assert grouped(lake, "*", "site").own.groups == {("c", "p1"): ["north"]}
+
+
+@pytest.mark.parametrize("name", ["Ärztin", "Straße"])
+def test_group_by_takes_a_name_in_any_alphabet(lake, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(label_view, "ALWAYS_SHOWN", 0)
+    enter(Store(lake.uri), ["p1_a"])
+    add_labels(lake, tmp_path, f"patient,score,{name}\np1,1,x\n")
+    for columns in ("cohort, patient", "*", f"cohort, patient, {name}"):
+        assert grouped(lake, columns, name).own.groups == {("c", "p1"): ["x"]}
+
+
 @pytest.mark.parametrize(
     ("columns", "sites"),
     [("cohort, patient", {"north", "south"}), ("*", {"north", "south"}), ("cohort, patient, site", {"breast"})],
 )
 def test_group_by_takes_the_slides_site_unless_the_query_selects_another(clinic, columns, sites):
-    patients = f"SELECT {columns}, score AS target FROM labels"
-    settings = {"name": "s", "patients": patients, "task": {"kind": "regression"}, "grid": {"extractor": "e"}}
-    study = load_study(settings | {"group_by": "site"})
-    population = call_population(Session(Store(clinic.uri)), study, next(iter(study.populations)))
+    population = grouped(clinic, columns, "site")
     assert {site for own in population.own.groups.values() for site in own} == {*sites, "east", "west"}
     assert any("c is grouped by the site of its slides" in note for note in population.notes) == ("north" in sites)
 
@@ -186,6 +209,11 @@ def test_group_by_takes_the_slides_site_unless_the_query_selects_another(clinic,
         "SELECT patient, max(COLUMNS('^s')) FROM labels GROUP BY patient",
         "SELECT * LIKE 's%' FROM labels",
         "SELECT l FROM labels l",
+        "SELECT l.to_json() FROM labels l",
+        "SELECT sex.upper(), l.stage.abs() FROM labels l",
+        "FROM query_table(labels)",
+        "SELECT count(*) FROM pragma_table_info(labels)",
+        "FROM query('FROM lab' || 'els') SEMI JOIN labels USING (patient)",
         "SELECT #6 FROM labels",
         "SELECT f FROM labels t(a, b, c, d, e, f)",
         "SELECT patient FROM labels NATURAL JOIN (SELECT 'm' AS sex)",

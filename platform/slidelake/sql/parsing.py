@@ -27,20 +27,26 @@ def column_use(connection: duckdb.DuckDBPyConnection, sql: str, texts: Iterable[
     if not (nodes := _nodes(connection, sql)):
         return ColumnUse(indirect=True)
     tables = [node for node in nodes if _is_table(node, relation)]
-    aliases = {table.get("alias", relation).casefold() for table in tables}
+    aliases = {relation, *map(_alias, tables)}
     selects = [node for node in nodes if node.get("type") == "SELECT_NODE"]
     # ORDER BY ALL is parsed as a star too, of the columns that are selected.
     ordered = [node["expression"] for node in nodes if "null_order" in node and "expr" not in node["expression"]]
     selected = [item for select in selects for item in select["select_list"] if not item.get("columns")]
     plain = set(map(id, [*ordered, *selected]))
     texts = [*texts, *(node.get("text", "") for node in nodes if node.get("kind") == "STRING")]
+    star = any(_passes_on(select, relation, aliases) for select in selects)
+    # After a star, any subquery or common table expression may hold the relation's columns.
+    holders = [node for node in nodes if node.get("type") in ("BASE_TABLE", "SUBQUERY")] if star else tables
+    row_names = {relation, *map(_alias, holders)}
     return ColumnUse(
         names=frozenset(name.casefold() for node in nodes for name in _column_names(node)),
-        star=any(_passes_on(select, relation, aliases) for select in selects),
+        star=star,
         indirect=any(mentions(text, relation) for text in texts)
-        or any("column_name_alias" in table for table in tables)
+        or any(_runs_built_text(node) for node in nodes)
+        or any("column_name_alias" in table for table in holders)
+        or (star and any("aliases" in node for node in nodes))  # as in WITH t(a, b)
         or any(node.get("class") == "STAR" and id(node) not in plain for node in nodes)
-        or any(_reaches_unnamed_columns(node, aliases) for node in nodes),
+        or any(_reaches_unnamed_columns(node, row_names) for node in nodes),
     )
 
 
@@ -64,9 +70,20 @@ def _is_table(node: Node, relation: str) -> bool:
     return node.get("type") == "BASE_TABLE" and node["table_name"].casefold() == relation
 
 
+def _alias(table: Node) -> str:
+    return str(table.get("alias") or table.get("table_name", "")).casefold()
+
+
+def _reference(node: Node) -> list[str]:
+    """The parts of a column's name. In `stage.upper()`, the parser takes them for the function's schema."""
+    return list(
+        node["qualified_name"]["path"][:-1] if node.get("class") == "FUNCTION" else node.get("column_names", [])
+    )
+
+
 def _column_names(node: Node) -> list[str]:
     renamed = [entry["key"]["column"] for entry in node.get("rename_list", [])]
-    return [*node.get("column_names", []), *node.get("using_columns", []), *renamed]
+    return [*_reference(node), *node.get("using_columns", []), *renamed]
 
 
 def _joined(table: Node) -> Iterator[Node]:
@@ -83,6 +100,13 @@ def _passes_on(select: Node, relation: str, aliases: set[str]) -> bool:
     return bool(stars & aliases) or ("" in stars and from_relation)
 
 
-def _reaches_unnamed_columns(node: Node, aliases: set[str]) -> bool:
-    whole_row = node.get("class") == "COLUMN_REF" and node["column_names"][-1].casefold() in aliases
+def _runs_built_text(node: Node) -> bool:
+    """Whether it is a `query` whose SQL cannot be seen in one constant or parameter."""
+    return node.get("function_name") in ("query", "query_table") and any(
+        argument["expression"]["class"] not in ("CONSTANT", "PARAMETER") for argument in node.get("arguments", [])
+    )
+
+
+def _reaches_unnamed_columns(node: Node, row_names: set[str]) -> bool:
+    whole_row = any(name.casefold() in row_names for name in _reference(node)[-1:])
     return whole_row or node.get("type") in ("POSITIONAL_REFERENCE", "PIVOT") or node.get("ref_type") == "NATURAL"

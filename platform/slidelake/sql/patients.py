@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -40,10 +40,12 @@ def patient_keys(rows: pa.Table) -> list[PatientKey]:
     return list(zip(rows["cohort"].to_pylist(), rows["patient"].to_pylist(), strict=True))
 
 
-def select_patients(session: Session, sql: str, columns: Iterable[str]) -> Selection:
-    """Run a query for cohort, patient and those of `columns` that it gives."""
-    columns = list(dict.fromkeys(columns))
-    result = _distinct_rows(session.sql(sql), columns)
+def select_patients(session: Session, sql: str, columns: Sequence[str], group: str | None = None) -> Selection:
+    """Run a query for cohort, patient and those of `columns` and `group` that it gives. They are in lower case.
+
+    Groups may come from the slides instead, so a dispute in `group` counts only if the query names that column.
+    """
+    result = _distinct_rows(session.sql(sql), list(dict.fromkeys(filter(None, [*columns, group]))))
     with session.labels.watching() as read:
         rows = session.table(result)
     patients = patient_keys(rows)
@@ -52,7 +54,8 @@ def select_patients(session: Session, sql: str, columns: Iterable[str]) -> Selec
 
     use = session.label_use(sql)
     # DuckDB reads only the columns that bear on the result, except under DISTINCT * and the like.
-    used = sorted(name for name in read if use.indirect or name.casefold() in {*use.names, *columns})
+    named = use.names | {name.casefold() for name in columns}
+    used = sorted(name for name in read if use.indirect or name.casefold() in named)
     with_slides = _with_slides(session, "true")
     disputes: dict[PatientKey, list[tuple[str, int]]] = {}
     for row in session.labels.shown.disputes(used).to_pylist():
@@ -67,14 +70,17 @@ def select_patients(session: Session, sql: str, columns: Iterable[str]) -> Selec
     for patient in sorted(_could_be_given(session, result, set(patients), disputes)):
         left_out.setdefault(f"{disputes[patient][0][0]} is disputed", []).append(patient)
     kept = pa.array([patient in with_slides and patient not in disputes for patient in patients], pa.bool_())
-    return Selection(rows.filter(kept), left_out, {name.casefold() for name in read} - use.names)
+    return Selection(rows.filter(kept), left_out, {name.lower() for name in read if name.casefold() not in use.names})
 
 
 def _distinct_rows(result: duckdb.DuckDBPyRelation, columns: list[str]) -> duckdb.DuckDBPyRelation:
-    given = {name.lower() for name in result.columns}
-    if not {"cohort", "patient"} <= given:
+    # DuckDB ignores the case of ASCII letters only. Of two columns with one name, it takes the first.
+    given = {name.lower(): name for name in reversed(result.columns)}
+    if not {"cohort", "patient"} <= given.keys():
         raise InputError(f"it gives {some(result.columns, 10)}, but cohort and patient are needed. Select them")
-    others = [f"{quoted(name)} AS {quoted(name)}" for name in columns if name in given - {"cohort", "patient"}]
+    others = [
+        f"{quoted(given[name])} AS {quoted(name)}" for name in columns if name in given.keys() - {"cohort", "patient"}
+    ]
     distinct = result.select(", ".join(["cohort::TEXT AS cohort", "patient::TEXT AS patient", *others])).distinct()
     return distinct.filter("patient IS NOT NULL").order("cohort, patient")
 

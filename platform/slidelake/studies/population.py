@@ -125,7 +125,7 @@ def _undecided_cohorts(session: Session, study: Study) -> set[str]:
 def _call(session: Session, sql: str, task: Task, study: Study, *, external: bool = False) -> Roll:
     split_column = study.split.lower() if isinstance(study.split, str) and not external else None
     group_column = study.group_by.lower() if study.group_by else None
-    selection = select_patients(session, sql, filter(None, [*_USED_COLUMNS, split_column, group_column]))
+    selection = select_patients(session, sql, list(filter(None, [*_USED_COLUMNS, split_column])), group_column)
     rows, patients = selection.rows, patient_keys(selection.rows)
     if split_column and split_column not in rows.column_names:
         raise InputError(f"it gives no column {split_column}, which `split` names. Select it")
@@ -167,7 +167,7 @@ def _groups(session: Session, selection: Selection, column: str) -> tuple[dict[P
     is often the tumour's, and not the hospital. A column that `*` brings along is not the query's own.
     """
     session.add("study_patients", selection.rows)
-    session.labels.show(ColumnUse(frozenset([column])))
+    session.labels.show(ColumnUse(frozenset([column.casefold()])))
     columns = {
         "study_patients": [] if column in selection.starred else selection.rows.column_names,
         "slides": session.sql("FROM slides").columns,
@@ -176,9 +176,10 @@ def _groups(session: Session, selection: Selection, column: str) -> tuple[dict[P
     groups: dict[PatientKey, list[str]] = {}
     taken_from: dict[str, str] = {}
     overlooked = set()
-    for relation in (relation for relation, names in columns.items() if column in map(str.lower, names)):
-        found = session.sql(f"""SELECT cohort, patient, list({quoted(column)}::TEXT) FROM {relation}
-            SEMI JOIN (FROM study_patients) USING (cohort, patient) WHERE {quoted(column)} IS NOT NULL GROUP BY ALL""")
+    spellings = {relation: name for relation, names in columns.items() for name in names if name.lower() == column}
+    for relation, name in spellings.items():
+        found = session.sql(f"""SELECT cohort, patient, list({quoted(name)}::TEXT) FROM {relation}
+            SEMI JOIN (FROM study_patients) USING (cohort, patient) WHERE {quoted(name)} IS NOT NULL GROUP BY ALL""")
         for cohort, patient, values in found.fetchall():
             if taken_from.setdefault(cohort, relation) == relation:
                 groups[cohort, patient] = values
