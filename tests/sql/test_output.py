@@ -102,7 +102,9 @@ def test_ctrl_c_in_a_scan_is_not_called_a_failure(cli, monkeypatch, query):
     assert (status, messages.split(".")[0]) == (1, "Stopped")
 
 
-def test_nor_is_ctrl_c_while_duckdb_works(lake):
+def test_nor_is_ctrl_c_while_duckdb_works(lake, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     endless = lake.sql("SELECT sum(hash(range)) FROM range(1e10::BIGINT)")
     threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
