@@ -1,6 +1,7 @@
 """The engine and its GPU arrangements, run on the CPU."""
 
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -94,6 +95,17 @@ def test_a_bad_slide_costs_only_itself(tmp_path, make):
     np.testing.assert_allclose(first.vectors["tiny"], last.vectors["tiny"], atol=0.005)
     assert (borne.failure, borne.unreadable) == (None, 1)
     np.testing.assert_allclose(borne.vectors["tiny"], first.vectors["tiny"][1:], atol=0.005)
+
+
+def test_an_embed_that_is_abandoned_leaves_no_thread(tmp_path, make, monkeypatch):
+    monkeypatch.setattr("slidelake.slides.plan._CHUNK_BYTES", 1)
+    job, before = Job(str(small_slide(tmp_path / "a.svs", patches=(8, 6))), 0.5, ("tiny",)), set(threading.enumerate())
+    chunks = feed.feed([job] * 3, {"tiny": make()[0].recipe}, threads=1, pin=False)
+    next(chunks)
+    chunks.close()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()
 
 
 def test_a_processor_that_has_bfloat16_uses_it_for_resnets_alone(make, monkeypatch):

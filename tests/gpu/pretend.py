@@ -105,7 +105,7 @@ def pretend_gpu():
     ignored = "Stream stream current_stream graph CUDAGraph graph_pool_handle empty_cache reset_peak_memory_stats"
     empty = torch.empty
     with ExitStack() as patches:
-        for name in [*answers, *ignored.split(), "_lazy_init"]:
+        for name in [*answers, *ignored.split(), "_lazy_init", "get_sync_debug_mode", "set_sync_debug_mode"]:
             patches.enter_context(mock.patch.object(torch.cuda, name, _answering(answers.get(name, _Anything()))))
         # A mode holds for one thread, and the readers' threads ask for pinned memory too.
         patches.enter_context(mock.patch.object(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k)))

@@ -1,5 +1,8 @@
 """Every model, task and tier gives on a GPU what it gives on a CPU, and no step waits for the device."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -71,6 +74,32 @@ def test_more_steps_bring_no_more_waits(gpu, model, tier):
             outputs(gpu.device, {"model": model, "batch_size": batch_size, "bag_size": 6}, tier=tier)
         waits.append(gpu.waits)
     assert 0 < waits[1] <= waits[0]
+
+
+def test_windows_of_nothing_but_padding_spoil_no_gradient(gpu, caplog):
+    require_same(gpu, caplog, {"model": "pathohr", "window": 2, "merge_width": 64}, fits=1)
+
+
+@pytest.mark.parametrize("settings", [{}, {"model": "tangle", "pretrain": True}])
+def test_a_finished_fit_lets_go_of_its_graphs_and_bags_at_once(gpu, settings, monkeypatch):
+    made = weakref.WeakSet()
+    for kind in (GraphedStep, Pool):
+        monkeypatch.setattr(kind, "__init__", noting(kind.__init__, made))
+    gc.disable()
+    try:
+        with gpu.in_use():
+            outputs(gpu.device, settings)
+        assert not made
+    finally:
+        gc.enable()
+
+
+def noting(initialise, made):
+    def noted(self, *arguments):
+        made.add(self)
+        initialise(self, *arguments)
+
+    return noted
 
 
 def test_clusters_are_the_cpus_even_where_the_caller_allows_tf32(gpu):

@@ -30,7 +30,8 @@ def examine(device: torch.device, threads: int, encoder: Encoder | None) -> Iter
     encoder = encoder or ENCODERS[_USUAL_ENCODERS[device.type]]
     trial = try_embedding(encoder, device, threads)
     yield "Embedding", f"{encoder.name} agrees with float32 on the CPU (cosine {trial.cosine:.4f})"
-    yield "Rate", f"{trial.patches_per_s:,.0f} patches/s for this worker, on a synthetic 40× JPEG slide"
+    decimals = 0 if trial.patches_per_s >= 10 else 1
+    yield "Rate", f"{trial.patches_per_s:,.{decimals}f} patches/s for this worker, on a synthetic 40× JPEG slide"
     if trial.waited > _STARVED_SHARE:
         limit = "decoding, so more cores for each worker would help"
     else:

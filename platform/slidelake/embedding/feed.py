@@ -52,12 +52,12 @@ Item = tuple[Reading, Future[tuple[Chunk, torch.Tensor]] | None]
 
 def feed(jobs: Iterable[Job], recipes: Mapping[str, Recipe], *, threads: int, pin: bool) -> Iterator[Item]:
     """Chunks in order. The next job is taken, and planned, while the last chunks of this one are read."""
-    nearly_read = threading.Semaphore()
+    nearly_read, abandoned = threading.Semaphore(), threading.Event()
     with ThreadPoolExecutor(threads, "decode") as decoders, ThreadPoolExecutor(threads, "plan") as planners:
 
         def plans() -> Iterator[tuple[Reading, list[Read]]]:
             waiting = iter(jobs)
-            while nearly_read.acquire() and (job := next(waiting, None)):
+            while nearly_read.acquire() and not abandoned.is_set() and (job := next(waiting, None)):
                 reading = Reading(Outcome(job), vectors={name: [] for name in job.extractors})
                 try:
                     reader, runs = _plan(reading, recipes, planners)
@@ -78,7 +78,11 @@ def feed(jobs: Iterable[Job], recipes: Mapping[str, Recipe], *, threads: int, pi
                 yield from start(reading, reads[-last:])
                 yield reading, None
 
-        yield from ahead(items(), depth=_DECODING_LEAD * threads)
+        try:
+            yield from ahead(items(), depth=_DECODING_LEAD * threads)
+        finally:
+            abandoned.set()
+            nearly_read.release()
 
 
 def _plan(reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecutor) -> tuple[PatchReader, list[slice]]:

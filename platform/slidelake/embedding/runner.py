@@ -65,6 +65,7 @@ class Runner:
             255 * torch.tensor(values, device=device).view(3, 1, 1)
             for values in (extractor.encoder.mean, extractor.encoder.std)
         )
+        self._compiled = self._tuning.compiled
         self._load(self._tuning.dtype)
 
     def prepare(self, patches: Tensor, colours: Colours | None) -> Tensor:
@@ -98,6 +99,7 @@ class Runner:
             native = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             wider = "bfloat16" if native else "float32"
             log.warning("%s overflows in float16, so it goes on in %s.", self.extractor.name, wider)
+            _uncompile(self._network)  # a compiled module refers to itself, and would stay on the device
             self._load(getattr(torch, wider))
 
     def _load(self, dtype: torch.dtype) -> None:
@@ -107,7 +109,7 @@ class Runner:
         take_shortcuts(network)
         self._network = network  # lets go of an earlier one before this takes the device's memory
         network.to(self._device, dtype, memory_format=torch.channels_last)
-        self._dtype, self._compiled = dtype, self._tuning.compiled
+        self._dtype = dtype
         if self._device.type == "cuda":
             align_widths(network)
         if self.extractor.precision == "fp8":

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from slidelake.bags.bag import Bag
-from slidelake.models.base import NEVER, weighted_sum
+from slidelake.models.base import weighted_sum
 from slidelake.models.multi_query import HEADS, Block, Mix
 from slidelake.models.parts import in_parts
 from slidelake.models.positions import FuzzyPositions, flat_rows, take, z_order
 from slidelake.models.similarity import BipartiteMerge, Merged, Similarity, SoftMerge, pair_means
 from slidelake.settings import Settings
+
+# Enough to give padding no attention. In a window of nothing else, a huge one could overflow a fused kernel's gradient.
+_PADDING_BIAS = -1e4
 
 
 class Merging(Settings):
@@ -102,7 +105,7 @@ class MergingEncoder(nn.Module):
     def _transform(self, merged: Merged, layers: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
         """The tokens after `layers`, led by CLS if there is one, and their attention bias."""
         # A token counts in attention as often as the patches that it stands for.
-        bias = torch.where(merged.sizes > 0, merged.sizes.clamp(min=1).log(), NEVER)
+        bias = torch.where(merged.sizes > 0, merged.sizes.clamp(min=1).log(), _PADDING_BIAS)
         tokens = self.after_merge(merged.tokens, bias)
         if self.cls is not None:
             tokens, bias = torch.cat([self.cls.expand(len(tokens), 1, -1), tokens], dim=1), F.pad(bias, (1, 0))

@@ -1,5 +1,6 @@
 """Replaying a training step as a CUDA graph: on ordinary bags, starting its kernels takes longer than running them."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -49,7 +50,8 @@ class GraphedStep:
         recording = _Recording(torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs])
         try:
             # Other threads go on gathering bags into pinned memory meanwhile.
-            with torch.cuda.graph(recording.graph, self._memory, torch.cuda.current_stream(), "thread_local"):
+            capture = torch.cuda.graph(recording.graph, self._memory, torch.cuda.current_stream(), "thread_local")
+            with capture, _waits_refused():
                 self._step(*recording.inputs)
             for output in self._outputs:
                 output.zero_()
@@ -64,6 +66,18 @@ class GraphedStep:
             self._failed = True
             self._recordings.clear()
         return None if problem else recording
+
+
+@contextmanager
+def _waits_refused() -> Iterator[None]:
+    """A wait for the device would spoil the recording, after which older releases of PyTorch stop freeing memory."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

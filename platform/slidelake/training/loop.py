@@ -107,18 +107,21 @@ class _Gradient:
     """Computes a batch's `losses` and their gradient's `values`, always into the same memory."""
 
     def __init__(self, stack: Stack, phase: Phase, values: Tensor) -> None:
-        self._stack, self._phase = stack, phase
-        self.values, self.losses = values, values.new_zeros(len(stack))
-        self._graphed = GraphedStep(self._plain, [self.values, self.losses]) if values.is_cuda else None
+        losses = values.new_zeros(len(stack))
+
+        # It must not refer to `self`. In a cycle, the graphs would be collected at any time, even during the next
+        # fit, and destroying a graph frees the cuBLAS workspace that the next fit's graphs use.
+        def plain(targets: Tensor, weights: Tensor, *bag: Tensor) -> None:
+            found = phase.loss(Bag(*bag), targets, weights)
+            stack.gradients(found.sum(), out=values)
+            losses.copy_(found.detach())
+
+        self.values, self.losses, self._plain = values, losses, plain
+        self._graphed = GraphedStep(plain, [values, losses]) if values.is_cuda else None
 
     def compute(self, bag: Bag, targets: Tensor, weights: Tensor) -> None:
         step = self._graphed if self._graphed and bag.mask.numel() <= MOST_PATCHES else self._plain
         step(targets, weights, *bag)
-
-    def _plain(self, targets: Tensor, weights: Tensor, *bag: Tensor) -> None:
-        losses = self._phase.loss(Bag(*bag), targets, weights)
-        self._stack.gradients(losses.sum(), out=self.values)
-        self.losses.copy_(losses.detach())
 
 
 def _count_pieces(phase: Phase, pool: Pool, courses: Sequence[Course], peers: Peers) -> int:
