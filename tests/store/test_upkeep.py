@@ -3,6 +3,7 @@ from pathlib import Path
 
 import lance
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import slidelake
@@ -112,3 +113,11 @@ def test_status(lake, cli, tmp_path):
     lines = [line.split() for line in cli("status").out.splitlines()]
     assert ["c", "labels.csv"] in lines
     assert ["c", "e", "1", "0", "0", "1234", "0"] in lines
+
+
+def test_ctrl_c_during_a_read_is_not_called_damage(tmp_path):
+    def interrupted():
+        raise pa.ArrowInvalid("External error: KeyboardInterrupt")
+
+    with pytest.raises(KeyboardInterrupt):
+        Store(str(tmp_path))["slides"].reading(interrupted)

@@ -10,7 +10,7 @@ from slidelake.errors import InputError
 from slidelake.store.table import cause_of
 
 _FROM_STORE = re.compile(r"(\.lance cannot be read|External error): (?P<cause>.*?)(\. Detail: |$)", re.MULTILINE)
-_INTERRUPTED = re.compile(r"^KeyboardInterrupt\b|(cannot be read|UDF): KeyboardInterrupt", re.MULTILINE)
+_INTERRUPTED = re.compile(r"^KeyboardInterrupt\b|UDF: KeyboardInterrupt", re.MULTILINE)
 """DuckDB and Arrow pass on what our own scans and functions raise only as text."""
 
 

@@ -81,6 +81,8 @@ class Table:
             except pa.ArrowInvalid as error:
                 if not str(error).startswith(_FROM_LANCE):
                     raise
+                if cause_of(error).startswith("KeyboardInterrupt"):  # Lance passes Ctrl-C on only as text
+                    raise KeyboardInterrupt from None
                 raise OSError(f"{self.uri} cannot be read: {cause_of(error)}") from None
 
         return remote.patiently(attempt, self.uri)
