@@ -31,6 +31,8 @@ def chosen(condition):
         ("stain = 'HE' AND patient NOT IN ('TCGA-A1-A0SB', 'O''Müller')", ["A0SB", "Müller"]),
         ("lower(slides.Slide) <> 'tcga-a1-a0sd-01z-dx1' AND slide LIKE '%DX1'", ["a0sd"]),
         ("patient <> 'Somebody Removed'", ["Somebody"]),
+        ("NOT uri.contains('/ames/')", ["ames"]),
+        ("patient.trim() <> 'Somebody Removed'", ["Somebody"]),
         ("NOT list_contains(['Somebody Removed'], patient)", ["Somebody"]),
         ("slide NOT LIKE '%A0SB%' AND mpp < 2", ["A0SB"]),
         ("NOT regexp_matches(slide, 'A0SB|A0SD')", ["A0S"]),

@@ -3,13 +3,11 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import duckdb
 
 from slidelake.sql.text import mentions
-
-Node = dict[str, Any]
+from slidelake.sql.trees import Node, reference
 
 
 @dataclass(frozen=True)
@@ -74,16 +72,9 @@ def _alias(table: Node) -> str:
     return str(table.get("alias") or table.get("table_name", "")).casefold()
 
 
-def _reference(node: Node) -> list[str]:
-    """The parts of a column's name. In `stage.upper()`, the parser takes them for the function's schema."""
-    return list(
-        node["qualified_name"]["path"][:-1] if node.get("class") == "FUNCTION" else node.get("column_names", [])
-    )
-
-
 def _column_names(node: Node) -> list[str]:
     renamed = [entry["key"]["column"] for entry in node.get("rename_list", [])]
-    return [*_reference(node), *node.get("using_columns", []), *renamed]
+    return [*reference(node), *node.get("using_columns", []), *renamed]
 
 
 def _joined(table: Node) -> Iterator[Node]:
@@ -108,5 +99,5 @@ def _runs_built_text(node: Node) -> bool:
 
 
 def _reaches_unnamed_columns(node: Node, row_names: set[str]) -> bool:
-    whole_row = any(name.casefold() in row_names for name in _reference(node)[-1:])
+    whole_row = any(name.casefold() in row_names for name in reference(node)[-1:])
     return whole_row or node.get("type") in ("POSITIONAL_REFERENCE", "PIVOT") or node.get("ref_type") == "NATURAL"

@@ -37,6 +37,14 @@ def walk(tree: Any, *, skip: str | None = None) -> Iterator[Node]:
             pending += reversed(part)
 
 
+def reference(node: Node) -> list[str]:
+    """The parts of a column's name. In `stage.upper()`, the parser takes them for the function's schema."""
+    return list(
+        node["qualified_name"]["path"][:-1] if node.get("class") == "FUNCTION" else node.get("column_names", [])
+    )
+
+
 def columns_in(tree: Any, *, skip: str | None = None) -> list[str]:
     """As they are spelt there, without their relations' names."""
-    return [node["column_names"][-1] for node in walk(tree, skip=skip) if node.get("class") == "COLUMN_REF"]
+    expressions = (node for node in walk(tree, skip=skip) if node.get("class") in ("COLUMN_REF", "FUNCTION"))
+    return [name for node in expressions for name in reference(node)[-1:]]
