@@ -1,4 +1,4 @@
-"""A synthetic 40× slide that costs as much to decode as a scanner's."""
+"""A synthetic 40× slide in JPEG tiles, laid out as a scanner's."""
 
 from pathlib import Path
 

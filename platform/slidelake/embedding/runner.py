@@ -46,7 +46,7 @@ def tune(extractor: Extractor, device: torch.device) -> Tuning:
     fitting = torch.cuda.mem_get_info(device)[0] / (_GPU_BYTES_PER_PIXEL * extractor.encoder.input_px**2)
     batch_size = min(_LARGEST_GPU_BATCH, 2 ** int(math.log2(max(1, fitting))))
     # float16 keeps three more bits than bfloat16, and an overflow is caught; fp8's kernels want bfloat16.
-    # A ResNet outruns its reader even uncompiled, and has no like blocks that would make compiling it short.
+    # A ResNet is light beside the decoding, and has no like blocks that would make compiling it short.
     return Tuning(torch.bfloat16 if fp8 else torch.float16, batch_size, compiled=not resnet)
 
 

@@ -1,7 +1,7 @@
 """Joining JPEG tiles into one tall JPEG, so that a single call decodes them all.
 
 Every call to a decoder hands Python's lock to another thread and waits to get it back. With a call for each tile,
-sixteen threads spend most of their time waiting. A restart marker (ITU-T T.81, annex E) resets the decoder just as
+those waits limit how many threads are of use. A restart marker (ITU-T T.81, annex E) resets the decoder just as
 the start of a file does, so tiles that are joined by such markers keep their exact pixels.
 """
 
