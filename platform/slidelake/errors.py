@@ -1,7 +1,7 @@
 """Failures that a user can act on. The command line shows their message and no traceback."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 _LISTED = 200
 
@@ -23,9 +23,7 @@ class PartlyFailedError(SlidelakeError):
 
     def __init__(self, summary: str, failures: Mapping[str, str]) -> None:
         self.failures = dict(failures)
-        lines = [f"  {name}: {cause}." for name, cause in list(failures.items())[:_LISTED]]
-        more = [f"  and {len(failures) - _LISTED:,} more"] if len(failures) > _LISTED else []
-        super().__init__("\n".join([summary, *lines, *more]))
+        super().__init__(itemised(summary, [f"{name}: {cause}." for name, cause in failures.items()]))
 
 
 class AllRefusedError(PartlyFailedError, InputError):
@@ -36,6 +34,12 @@ def refuse(failures: Mapping[str, str], *, total: int, what: str) -> None:
     if failures:
         kind = AllRefusedError if len(failures) == total else PartlyFailedError
         raise kind(f"{len(failures):,} of {total:,} {what}:", failures)
+
+
+def itemised(summary: str, lines: Sequence[str]) -> str:
+    """A message with an indented line for each item, and a count of those that are too many to list."""
+    more = [f"and {len(lines) - _LISTED:,} more"] if len(lines) > _LISTED else []
+    return "\n  ".join([summary, *lines[:_LISTED], *more])
 
 
 def counted(count: int, noun: str) -> str:

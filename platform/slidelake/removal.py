@@ -10,11 +10,10 @@ from types import EllipsisType
 from slidelake.errors import InputError, SlidelakeError, counted, some, unknown
 from slidelake.slides.names import slide_name
 from slidelake.store import history, removal, runs
-from slidelake.store.identity import Patients
 from slidelake.store.purge import erase, runs_using
 from slidelake.store.purged import Name, Purged, readmit, record_purge
 from slidelake.store.selection import CohortHistory, Selection
-from slidelake.store.sheets import patients_by_cohort, read_sheets, row_patients
+from slidelake.store.sheets import labelled_patients, read_identifiers
 from slidelake.store.store import Store, describe_unlisted
 from slidelake.tracking.publish import retract
 
@@ -249,10 +248,7 @@ def _other_cohorts(store: Store, selection: Selection) -> list[str]:
     digests = {state.digest for state in selection.states if state.digest}
     slides = history.current_slides(store)
     cohorts = {state.cohort for state in slides if state.patient in selection.patients or state.digest in digests}
-    patients = patients_by_cohort(store)
-    for sheet in read_sheets(store, "labels", columns=lambda _: False):
-        if selection.patients.intersection(row_patients(sheet, patients.get(sheet.cohort, Patients([])))):
-            cohorts.add(sheet.cohort)
+    cohorts |= {cohort for cohort, patient in labelled_patients(store) if patient in selection.patients}
     return sorted(cohorts - {selection.cohort})
 
 
@@ -300,7 +296,7 @@ def _extractor(store: Store, name: str) -> Removal:
 
 
 def _labels(store: Store, cohort: str, source: str) -> Removal:
-    sheets = read_sheets(store, "labels", columns=lambda _: False)
+    sheets = read_identifiers(store)
     if source not in (sources := [sheet.source for sheet in sheets if sheet.cohort == cohort]):
         raise unknown("label table", source, sources)
     return Removal([f"Remove the table {source} from {cohort}."], lambda: removal.remove_labels(store, cohort, source))

@@ -10,12 +10,12 @@ import torch
 
 from slidelake.checkup.trials import try_embedding, try_training
 from slidelake.devices import installed_gpus
+from slidelake.embedding.job import STARVED_SHARE
 from slidelake.encoders.catalogue import ENCODERS
 from slidelake.encoders.record import Encoder
 from slidelake.errors import counted
 
 _USUAL_ENCODERS = {"cpu": "resnet18", "cuda": "uni"}
-_STARVED_SHARE = 0.2
 
 
 def examine(device: torch.device, threads: int, encoder: Encoder | None) -> Iterator[tuple[str, str]]:
@@ -32,7 +32,7 @@ def examine(device: torch.device, threads: int, encoder: Encoder | None) -> Iter
     yield "Embedding", f"{encoder.name} agrees with float32 on the CPU (cosine {trial.cosine:.4f})"
     decimals = 0 if trial.patches_per_s >= 10 else 1
     yield "Rate", f"{trial.patches_per_s:,.{decimals}f} patches/s for this worker, on a synthetic 40× JPEG slide"
-    if trial.waited > _STARVED_SHARE:
+    if trial.waited > STARVED_SHARE:
         limit = "decoding, so more cores for each worker would help"
     else:
         limit = "the GPU" if device.type == "cuda" else "the encoder on the CPU"

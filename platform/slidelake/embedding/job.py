@@ -6,6 +6,8 @@ import numpy as np
 
 MAX_UNREADABLE = 0.05
 TIMEOUT_S = 600.0
+STARVED_SHARE = 0.2
+"""A device that waits for pixels for more of its time than this is limited by decoding."""
 
 
 @dataclass(frozen=True)

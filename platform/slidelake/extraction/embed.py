@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from slidelake import remote
 from slidelake.cluster.session import Resources, connect
 from slidelake.console import log, progress
-from slidelake.embedding.job import MAX_UNREADABLE, TIMEOUT_S, Job
+from slidelake.embedding.job import MAX_UNREADABLE, STARVED_SHARE, TIMEOUT_S, Job
 from slidelake.errors import InputError, PartlyFailedError, SlideError, counted
 from slidelake.extraction.commits import Committer, record_failures
 from slidelake.extraction.digests import DigestRecorder
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _FP8_SLIDES = 4
 _MANY_FRAGMENTS = 2000
-_STARVED_SHARE, _STARVED_S = 0.2, 60
+_STARVED_S = 60
 _WRITTEN_TO = "its file was written to, or moved, while the job ran. Run embed again"
 
 
@@ -231,7 +231,7 @@ def run_tasks(
     if stored:
         work = counted(embedded.patches, "patch"), counted(len(stored), "slide")
         log.info("Embedded %s of %s in %.0f s.", *work, seconds)
-        starved = embedded.waited > _STARVED_SHARE and seconds > _STARVED_S
+        starved = embedded.waited > STARVED_SHARE and seconds > _STARVED_S
         advice = " More cores for each device, or a faster disk, would shorten that." if starved else ""
         log.info("The encoder waited for pixels %.0f%% of the time.%s", 100 * embedded.waited, advice)
     if counts["background"]:

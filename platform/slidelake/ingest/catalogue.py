@@ -15,7 +15,7 @@ from slidelake.store.history import change_catalogue
 from slidelake.store.identity import Naming, Patients, from_name
 from slidelake.store.purged import Purged
 from slidelake.store.schemas import SLIDES
-from slidelake.store.sheets import read_sheets
+from slidelake.store.sheets import read_identifiers
 from slidelake.store.store import Store
 
 SlideRow = dict[str, Any]
@@ -119,7 +119,7 @@ class Intake:
 def _warn_of_ambiguous_labels(store: Store, cohort: str) -> None:
     """A table may have come before the slides that make it ambiguous."""
     patients = Patients(read_slides(store, cohort).values())
-    for sheet in read_sheets(store, "labels", lambda _: False):
+    for sheet in read_identifiers(store):
         undecided = sheet.cohort == cohort and sheet.keyed_by in ("either", None)
         if undecided and (ambiguous := patients.ambiguous(sheet.rows[0].to_pylist())):
             log.warning(

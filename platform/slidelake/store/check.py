@@ -9,12 +9,11 @@ import numpy as np
 from slidelake import remote
 from slidelake.errors import SlidelakeError, counted, some
 from slidelake.store import history
-from slidelake.store.identity import Patients
 from slidelake.store.ledger import Entry, is_intact
 from slidelake.store.purged import Purged
 from slidelake.store.runs import read_runs
 from slidelake.store.schemas import TABLES
-from slidelake.store.sheets import decode, patients_by_cohort, read_sheets, row_patients
+from slidelake.store.sheets import decode, labelled_patients
 from slidelake.store.store import Contents, Store, StoredExtractor, describe_unlisted
 from slidelake.store.table import Table, cause_of
 
@@ -49,10 +48,7 @@ def _check_purged(store: Store, stored: list[Entry]) -> Iterator[str]:
     if not store["purged"].read(["digest"]).num_rows:
         return
     slides: list[Entry | history.SlideState] = [*stored, *history.current_slides(store), *history.former_slides(store)]
-    named: set[tuple[str, str | None]] = {(slide.cohort, slide.patient) for slide in slides}
-    patients = patients_by_cohort(store)
-    for sheet in read_sheets(store, "labels", columns=lambda _: False):
-        named.update((sheet.cohort, name) for name in row_patients(sheet, patients.get(sheet.cohort, Patients([]))))
+    named = {(slide.cohort, slide.patient) for slide in slides} | labelled_patients(store)
     for run in read_runs(store):
         named.update(map(tuple, run.record["patients"]))
     for cohort in sorted({cohort for cohort, _ in named}):

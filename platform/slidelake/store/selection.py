@@ -12,7 +12,7 @@ from slidelake.store import history, runs
 from slidelake.store.history import SlideState
 from slidelake.store.identity import Patients
 from slidelake.store.ledger import Entry
-from slidelake.store.sheets import Sheet, decode, read_sheets, row_patients
+from slidelake.store.sheets import Sheet, decode, read_identifiers, row_patients
 from slidelake.store.store import Store
 
 
@@ -106,7 +106,7 @@ class CohortHistory:
 
     @functools.cached_property
     def _label_tables(self) -> list[Sheet]:
-        sheets = read_sheets(self._store, "labels", columns=lambda _: False)
+        sheets = read_identifiers(self._store)
         return [sheet for sheet in sheets if sheet.cohort == self.cohort]
 
     @functools.cached_property

@@ -59,6 +59,11 @@ def read_sheets(store: Store, kind: Kind, columns: Callable[[str], bool] | None 
     return [decode(row, columns) for row in store["sheets"].read().filter(pc.field("kind") == kind).to_pylist()]
 
 
+def read_identifiers(store: Store) -> list[Sheet]:
+    """The label tables with their first column alone, which is quick however wide they are."""
+    return read_sheets(store, "labels", lambda _: False)
+
+
 def read_namesakes(store: Store, cohort: str, name: str) -> dict[str, Sheet]:
     """A cohort's label tables of this name, with or without folders before it."""
     rows = store["sheets"].read(where=(pc.field("cohort") == cohort) & (pc.field("kind") == "labels")).to_pylist()
@@ -95,3 +100,14 @@ def patients_by_cohort(store: Store) -> dict[str, Patients]:
     for slide in store["slides"].read(["cohort", "patient", "slide"]).to_pylist():
         slides.setdefault(slide["cohort"], []).append(slide)
     return {cohort: Patients(rows) for cohort, rows in slides.items()}
+
+
+def labelled_patients(store: Store) -> set[tuple[str, str]]:
+    """Each cohort and patient that a label table has a row of."""
+    cohorts = patients_by_cohort(store)
+    return {
+        (sheet.cohort, patient)
+        for sheet in read_identifiers(store)
+        for patient in row_patients(sheet, cohorts.get(sheet.cohort, Patients([])))
+        if patient is not None
+    }

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slidelake.errors import InputError, counted, some
+from slidelake.errors import InputError, counted, itemised, some
 from slidelake.sql.bags import PatientKey
 from slidelake.studies.population import Population, Roll
 from slidelake.studies.study import Study
 from slidelake.training.splits import link
-
-_LISTED = 200
 
 Fingerprints = dict[PatientKey, dict[str, str]]
 """For each patient, the fingerprints of their slides, each with the slide's name."""
@@ -80,9 +78,7 @@ def _require_other_slides(population: Population, fingerprints: Fingerprints) ->
                 f"{split}, so that set is no test of the model. Take those patients out of one query, or `exclude` "
                 "a slide that is not theirs:"
             )
-            pairs = [f"{copy} = {original}" for copy, original in copies.items()]
-            more = [f"and {len(pairs) - _LISTED:,} more"] if len(pairs) > _LISTED else []
-            raise InputError("\n  ".join([summary, *pairs[:_LISTED], *more]))
+            raise InputError(itemised(summary, [f"{copy} = {original}" for copy, original in copies.items()]))
 
 
 def _require_other_groups(study: Study, population: Population) -> None:
