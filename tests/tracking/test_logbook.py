@@ -119,6 +119,33 @@ def test_a_changed_study_keeps_the_old_runs_but_ranks_only_its_own(copy, logged)
     assert sorted(Server.of(logged.uri).folder.rglob("*.*")) == untouched, "a copy wrote into the original"
 
 
+def test_no_current_run_serves_an_earlier_run_s_files_and_those_stay_as_they_were(copy, tmp_path):
+    def report_of(run):
+        return Path(client.download_artifacts(run.info.run_id, "report.html", str(tmp_path))).read_text()
+
+    client = client_of(copy)
+    narrow = STUDY | {"grid": {"extractor": "noise", "model": "linear"}}
+    copy.run(narrow)
+    old = best_run(copy)
+    old_report = report_of(old)
+    results = copy.run(narrow | {"grid": {"extractor": ["noise", "signal"], "model": "linear"}})
+    current = {run.info.run_name: run for run in search(copy, "tags.current = 'true'")}
+    assert sorted(current) == ["noise linear", "signal linear", "trivial"]
+    assert [name for name, run in current.items() if client.list_artifacts(run.info.run_id)] == ["signal linear"]
+    assert report_of(current["signal linear"]) == Path(results.report).read_text() != old_report == report_of(old)
+
+
+def test_a_class_called_low_does_not_overwrite_an_interval(copy):
+    query = "SELECT cohort, patient, if(share % 12 = 0, 'high', 'low') AS target FROM labels"
+    copy.run(STUDY | {"patients": query, "task": "classification", "grid": {"extractor": "noise", "model": "linear"}})
+    rows = copy.sql("SELECT metric, value, low, high FROM metrics WHERE scope = 'pooled' AND model = 'linear'")
+    stored = {metric: values for metric, *values in rows.fetchall()}
+    logged = best_run(copy).data.metrics
+    for metric in ("recall", "recall_low", "recall_high"):
+        name = metric if metric == "recall" else f"test/{metric}/value"
+        assert [logged[name + end] for end in ("", "_low", "_high")] == pytest.approx(stored[metric])
+
+
 def test_an_interrupted_logging_is_finished_by_the_next_run(copy, monkeypatch):
     changed = STUDY | {"seeds": [1], "grid": {"extractor": "signal", "model": "linear"}}
     with monkeypatch.context() as patch:

@@ -9,6 +9,7 @@ from typing import Any
 import mlflow
 import sqlalchemy.exc
 from mlflow.entities import ViewType
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from slidelake.errors import SlidelakeError
 from slidelake.tracking import database
@@ -23,6 +24,8 @@ def connected(server: Server, advice: str = "The lake has lost nothing; try agai
             database.create(server.file)
         if server.folder:
             database.follow_lake(server.folder)
+            # MLflow remembers each run's folder by its id, and would write into the lake that this one is a copy of.
+            _artifact_repos_cache.clear()
         yield mlflow.MlflowClient(server.uri)
     except (mlflow.MlflowException, sqlalchemy.exc.SQLAlchemyError) as error:
         cause = str(error).splitlines()[0].replace(server.uri, server.shown)[:300].rstrip(".")

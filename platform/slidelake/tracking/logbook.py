@@ -1,11 +1,10 @@
 """A run in MLflow: an experiment per study, a parent run per configuration, and a child run per fit."""
 
 import json
-import re
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from slidelake.store.store import Store
 from slidelake.tracking import database, view
 from slidelake.tracking.attempts import new_attempt, was_cut_short
 from slidelake.tracking.client import connected, open_experiment, runs_tagged, set_tag, unless_done_already
+from slidelake.tracking.metric_names import ENDS, SCOPES, Measure, metric_names
 from slidelake.tracking.server import Server
 from slidelake.tracking.summary import run_summary
 
@@ -30,7 +30,6 @@ _KEY, _RUN, _FILES = "slidelake.key", "slidelake.run", "slidelake.files"
 """Tags: a digest of what was logged, the study's run that logged it, and the run whose report it holds."""
 _ATTEMPT, _PARENT = "slidelake.attempt", "mlflow.parentRunId"
 _LONGEST_ATTEMPT_MS = 24 * 3600 * 1000
-_SUMMARY_SUFFIX = {"pooled": "", "median": "_median_of_fits"}
 
 
 def log_run(server: Server, store: Store, results: Results, report: str) -> None:
@@ -51,14 +50,14 @@ def log_run(server: Server, store: Store, results: Results, report: str) -> None
                 Model.from_run(store, results.run, population=population).save(folder / "model")
         book.mark(view.CURRENT, parents.values())
         book.mark(view.BEST, best.values())
-        for key, value in view.view_tags(*_leading_columns(results)).items():
+        for key, value in view.view_tags(*_leading_columns(results, book.metric_names)).items():
             set_tag(client.set_experiment_tag, experiment, key, value)
 
 
-def _leading_columns(results: Results) -> tuple[list[str], list[str]]:
+def _leading_columns(results: Results, names: Mapping[Measure, str]) -> tuple[list[str], list[str]]:
     """The main metric wherever it was measured, and the settings that tell configurations apart."""
     splits = sorted(dict.fromkeys(it.split for it in results.settings), key=lambda split: split != "test")
-    main, *external = (_metric_name({"split": split, "metric": results.main}) for split in splits)
+    main, *external = (names[split, results.main] for split in splits)
     varied = [key for key in results.run.record["study"]["grid"] if results.varied(key)]
     settings = ["population"] * (len(results.populations) > 1) + ["extractor", "model", *varied]
     return [main, f"{main}_low", f"{main}_high", *external], list(dict.fromkeys(settings))
@@ -91,6 +90,7 @@ class _Logbook:
     ) -> None:
         self._client, self._experiment, self._store, self._results = client, experiment, store, results
         self._attempt = attempt
+        self.metric_names = metric_names((row["split"], row["metric"]) for row in results.rows)
         self._rows: dict[tuple[str, str], list[dict[str, Any]]] = {}
         for row in results.rows:
             self._rows.setdefault((row["population"], row["configuration"]), []).append(row)
@@ -104,19 +104,24 @@ class _Logbook:
             for name in results.names
         }
         earlier = self._finished_parents()
-        own = {
-            self._log_configuration(population, name, key)
-            for (population, name), key in keys.items()
-            if key not in earlier
-        }
+        own = {key: self._log_configuration(*place, key) for place, key in keys.items() if key not in earlier}
         # Another process may have logged the same meanwhile. The first to finish counts, and each deletes only its own.
-        parents = self._finished_parents()
-        _delete_with_children(self._client, self._experiment, own - set(parents.values()))
+        parents = earlier | own | self._finished_parents()
+        _delete_with_children(self._client, self._experiment, set(own.values()) - set(parents.values()))
         return {place: parents[key] for place, key in keys.items()}
 
     def _finished_parents(self) -> dict[str, str]:
-        """By key, the one that finished first."""
-        finished = [run for run in runs_tagged(self._client, self._experiment, _KEY) if run.info.status == "FINISHED"]
+        """By key, the one that finished first.
+
+        One that holds another run's report and model is not used again: they would be out of date, and they cannot be
+        replaced, because a registered model may point to them.
+        """
+        own_run = self._results.run.id
+        finished = [
+            run
+            for run in runs_tagged(self._client, self._experiment, _KEY)
+            if run.info.status == "FINISHED" and run.data.tags.get(_FILES, own_run) == own_run
+        ]
         finished.sort(key=lambda run: (run.info.end_time, run.info.run_id), reverse=True)
         return {run.data.tags[_KEY]: run.info.run_id for run in finished}
 
@@ -126,7 +131,14 @@ class _Logbook:
 
     def _key(self, population: str, name: str) -> str:
         fits = self._described(population, name)["fits"]
-        return digest(population, name, fits, dict(_summary(self._rows[population, name])))
+        return digest(population, name, fits, dict(self._summary(self._rows[population, name])))
+
+    def _summary(self, rows: list[dict[str, Any]]) -> Iterator[tuple[str, float]]:
+        for row in rows:
+            suffix = "" if row["split"] in ("training", "validation") else SCOPES.get(row["scope"])
+            if suffix is not None:
+                name = self.metric_names[row["split"], row["metric"]] + suffix
+                yield from ((name + end, row[column]) for column, end in ENDS.items() if row[column] is not None)
 
     def _log_configuration(self, population: str, name: str, key: str) -> str:
         record, own, rows = self._results.run.record, self._described(population, name), self._rows[population, name]
@@ -134,13 +146,13 @@ class _Logbook:
         settings = own["settings"] | {"population": population}
         tags = {_KEY: key, _ATTEMPT: self._attempt}
         tags |= {"code_version": record["code_version"], "snapshot": json.dumps(record["snapshot"])}
-        series = {metric: [value] for metric, value in _summary(rows)}
+        series = {metric: [value] for metric, value in self._summary(rows)}
         parent = self._start(f"{population}: {name}" if several else name, settings, tags, series)
         fits = runs.read_fits(self._store, own["fits"], ["record", "checkpoint"])
         for fit, split in zip(own["fits"], record["populations"][population]["splits"], strict=False):
             place = {"seed": split["seed"], "fold": split["fold"]}
             scores = {
-                f"fit/{_metric_name(row)}": [row["value"]]
+                f"fit/{self.metric_names[row['split'], row['metric']]}": [row["value"]]
                 for row in rows
                 if row["scope"] == "fit" and row["value"] is not None and place.items() <= row.items()
             }
@@ -175,19 +187,6 @@ class _Logbook:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
             self._client.log_artifacts(run, folder)
-
-
-def _metric_name(row: dict[str, Any]) -> str:
-    name = row["metric"] if row["split"] == "test" else f"{row['split']}.{row['metric']}"
-    return re.sub(r"[^\w.-]|\.\.+|^\.", "_", name)
-
-
-def _summary(rows: list[dict[str, Any]]) -> Iterator[tuple[str, float]]:
-    for row in rows:
-        suffix = "" if row["split"] in ("training", "validation") else _SUMMARY_SUFFIX.get(row["scope"])
-        if suffix is not None:
-            ends = (("", "value"), ("_low", "low"), ("_high", "high"))
-            yield from ((_metric_name(row) + suffix + end, row[key]) for end, key in ends if row[key] is not None)
 
 
 def download_model(server: Server, uri: str, folder: Path) -> Model:
