@@ -305,6 +305,7 @@ class Lake:
         mpp: float | None = None,
         weights: Place | None = None,
         extractor: str | None = None,
+        slides: str | None = None,
         heatmaps: bool = True,
         keep_scores: bool = False,
     ) -> pa.Table:
@@ -319,7 +320,7 @@ class Lake:
             )
         loaded = self._model(os.fspath(model), configuration=configuration, population=population)
         options = Options(
-            Path(out) if out else None, heatmaps, keep_scores, Path(weights) if weights else None, extractor
+            Path(out) if out else None, heatmaps, keep_scores, Path(weights) if weights else None, extractor, slides
         )
         if cohort:
             return predict_cohort(loaded, self._writable(), cohort, options, self._resources)

@@ -82,18 +82,6 @@ def test_a_bad_slide_is_named_and_counted_and_the_others_are_scored(model, cli, 
     assert not list((tmp_path / "none").iterdir())
 
 
-def test_files_are_chosen_by_the_study_s_condition_where_their_names_allow(world, tmp_path, caplog):
-    train(world.lake, study("chosen", slides="preparation = 'diagnostic' OR slide LIKE 'o%'"))
-    for seed, ending in enumerate(["01Z-00-DX1", "01A-01-TS1", "11A-01-TS1"]):
-        new_slide(tmp_path / "in" / f"TCGA-AA-0001-{ending}.svs", 1000 + seed)
-    (row,) = world.lake.predict("chosen", tmp_path / "in").to_pylist()
-    assert (row["slides"], row["slides_left_out"]) == (1, 2)
-    assert world.lake.predict("chosen", new_slide(tmp_path / "plain.svs")).num_rows == 1
-    assert "No slide is known to meet" in caplog.text
-    with pytest.raises(InputError, match="normal tissue"):
-        world.lake.predict("chosen", *(tmp_path / "in").glob("*-11A-*"))
-
-
 def test_other_weights_are_refused_and_moved_ones_are_taken(world, model, lake, tmp_path):
     slide, other = new_slide(tmp_path / "new.svs"), write_encoder(tmp_path / "other", seed=1)
     with pytest.raises(InputError, match="other weights than the model was trained on"):

@@ -9,7 +9,6 @@ import slidelake
 from slidelake.cluster import trainer
 from slidelake.cluster.session import Resources
 from slidelake.errors import InputError
-from slidelake.ingest.catalogue import change_slides
 from slidelake.reports.results import Results
 from slidelake.reports.study import study_page
 from slidelake.store.runs import finished_fits
@@ -182,25 +181,6 @@ def test_refit_trains_on_the_whole_cohort_once_per_seed(lake):
     splits = described(run(lake, final="refit", folds=0, seeds=[0, 1], external={"away": AWAY}))["splits"]
     assert [(len(it["train"]), len(it["validation"]), len(it["test"])) for it in splits] == [(30, 10, 0)] * 2
     assert lake.sql("SELECT DISTINCT split, cohort FROM predictions").fetchall() == [("away", "away")]
-
-
-def test_an_external_cohort_that_cannot_answer_the_slides_condition_is_scored_whole(lake):
-    def describe(cohort, *preparations):
-        def edit(slides):
-            for row, preparation in zip(slides.values(), preparations, strict=False):
-                row["preparation"] = preparation
-
-        change_slides(Store(lake.uri), cohort, edit)
-
-    study = {"external": {"away": AWAY}, "slides": "preparation = 'diagnostic' -- FFPE"}
-    with pytest.raises(InputError, match="fails the `slides` condition"):
-        run(lake, **study)
-    describe("home", *["diagnostic"] * 30, "frozen")
-    finished = described(run(lake, **study))
-    assert [it["patients"] for it in finished["rolls"].values()] == [30, 12]
-    assert "No slide of away is known" in finished["notes"][0]
-    describe("away", *["diagnostic"] * 10)
-    assert described(run(lake, **study))["rolls"]["away"]["patients"] == 10
 
 
 def test_each_kind_of_upsampling_is_compared_with_none(lake):

@@ -27,7 +27,7 @@ STUDY = {
     "patients": QUERY + "'own' AND patient <> 'Quux00' -- Quux00 withdrew",
     "external": {"outside": QUERY + "'outside' AND patient NOT IN ('Quux19')"},
     "task": {"kind": "classification", "classes": ["benign", "cancer"]},
-    "slides": "preparation = 'diagnostic' OR (cohort = 'own' AND slide NOT LIKE '%Zork01%') /* Quux01 is blurred */",
+    "slides": "(preparation = 'diagnostic' OR cohort = 'own') AND slide NOT LIKE '%Zork01%' /* Quux01 is blurred */",
     "patches": "NOT (patient IN (SELECT patient FROM slides WHERE \"Full Name\" = 'Ms Zorkin-2') AND patch = 0)",
     "grid": {"extractor": "e", "model": "linear"},
     "folds": 2,

@@ -75,6 +75,7 @@ def predict(
     mpp: Mpp = None,
     weights: Weights = None,
     extractor: Annotated[str | None, Option(help="The lake's name for the model's extractor, if it differs.")] = None,
+    slides: Annotated[str | None, Option(metavar="SQL", help="A condition in place of the study's `slides`.")] = None,
     heatmaps: Annotated[bool, Option(help="Write each patient's page, pictures and GeoJSON.")] = True,
     keep_scores: Annotated[bool, Option("--keep-scores", help="Keep patches' scores in the lake.")] = False,
 ) -> None:
@@ -90,6 +91,7 @@ def predict(
         mpp=mpp,
         weights=weights,
         extractor=extractor,
+        slides=slides,
         heatmaps=heatmaps,
         keep_scores=keep_scores,
     )

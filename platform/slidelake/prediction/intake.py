@@ -10,21 +10,22 @@ from typing import Any
 
 from slidelake.cluster.session import Resources
 from slidelake.console import log
-from slidelake.errors import InputError, PartlyFailedError, SlideError, some
+from slidelake.errors import InputError, PartlyFailedError, SlideError, counted, some
 from slidelake.extraction.embed import Limits, embed, plan_work
 from slidelake.extraction.request import as_extractor, resolve_exactly
 from slidelake.ingest.catalogue import SlideRow
 from slidelake.ingest.importing import import_features
 from slidelake.ingest.slides import add_slides
 from slidelake.slides.names import FEATURE_SUFFIXES, slide_name
-from slidelake.sql.bags import NOT_NORMAL
 from slidelake.sql.session import Session
+from slidelake.sql.slide_choice import answerable, scorable, undecided
 from slidelake.store.identity import Naming
 from slidelake.store.store import Store, StoredExtractor, differences
 
 Failures = dict[str, str]
 """Why, by file, slide or patient."""
 
+_OVERRULE = "Give --slides another condition, or `--slides true` to score them all."
 _FEW_SLIDES = 4  # Ray takes longer to start than a GPU takes for these
 
 
@@ -77,24 +78,30 @@ def _silenced() -> Iterator[None]:
         log.setLevel(level)
 
 
-def choose_slides(store: Store, cohort: str, studied: str) -> tuple[str, set[str]]:
-    """The condition on `slides` to go by, and the slides that meet it.
-
-    The study's own may ask what nobody has said of new slides, such as their preparation or a manifest's column.
-    """
+def choose_slides(store: Store, cohort: str, studied: str, given: str | None) -> tuple[str, set[str]]:
+    """The SQL that chooses the slides to score, and their names. The user may have `given` a condition of their own."""
     session = Session(store)
+    condition = given or answerable(session, studied)  # in the user's own, a column that is absent is a slip
 
-    def meeting(condition: str) -> set[str]:
-        query = f"SELECT slide FROM slides WHERE cohort = $cohort AND ({condition}\n)"
-        return set(session.table(session.sql(query, {"cohort": cohort}))["slide"].to_pylist())
+    def where(test: str) -> list[str]:
+        query = f"SELECT slide FROM slides WHERE cohort = $cohort AND {test} ORDER BY slide"
+        try:
+            return list(session.table(session.sql(query, {"cohort": cohort}))["slide"].to_pylist())
+        except InputError as error:
+            raise InputError(f"These slides cannot be chosen by ({given or studied}). {error}\n{_OVERRULE}") from None
 
-    with suppress(InputError):
-        if names := meeting(studied):
-            return studied, names
-    if not (names := meeting(NOT_NORMAL)):
-        raise InputError("By their names these slides are all normal tissue, which the study left out. Give others.")
-    log.warning("No slide is known to meet the study's condition (%s), so all but normal tissue are scored.", studied)
-    return NOT_NORMAL, names
+    if not (names := where(scorable(condition))):
+        raise InputError(
+            f"Each of these slides fails the condition ({given or studied}) or is normal tissue. {_OVERRULE}"
+        )
+    if unknown := where(f"excluded IS NULL AND {undecided(condition)}"):
+        log.warning(
+            "Scoring %s not known to meet the condition (%s): %s.",
+            counted(len(unknown), "slide"),
+            given or studied,
+            some(unknown),
+        )
+    return scorable(condition), set(names)
 
 
 def embed_missing(

@@ -42,6 +42,8 @@ class Options:
     weights: Path | None = None
     extractor: str | None = None
     """The lake's name for the model's extractor, where that differs."""
+    slides: str | None = None
+    """A condition to go by in place of the study's."""
 
     def __post_init__(self) -> None:
         if self.out and self.out.exists() and not self.out.is_dir():
@@ -123,7 +125,7 @@ class _Prediction:
 
     def _bags(self) -> dict[str, list[Part]]:
         store, name, (studied, patches) = self._store, self._extractor.name, self._model.conditions
-        condition, names = choose_slides(store, self._cohort, studied)
+        condition, names = choose_slides(store, self._cohort, studied, self._options.slides)
         chosen = [self._slides[it] for it in sorted(names)]
         failed = embed_missing(store, chosen, self._extractor, self._options.weights, self._resources)
         failed = {key.removeprefix(f"{self._cohort}/"): cause for key, cause in failed.items()}
@@ -136,7 +138,8 @@ class _Prediction:
         bags = assemble_bags(Session(store), name, patients, slides=condition, patches=patches)
         unused = self._slides.keys() - {part.slide for parts in bags.values() for part in parts}
         self._losses.slides.update(self._slides[it]["patient"] for it in unused)
-        reasons = {f"by the condition {condition}": unused - names, "as excluded or without vectors": unused & names}
+        unchosen = f"for failing the condition ({self._options.slides or studied}) or as normal tissue"
+        reasons = {unchosen: unused - names, "as excluded or without vectors": unused & names}
         for why, slides in reasons.items():
             if listed := sorted(slides - failed.keys()):
                 log.warning("Left out %s, %s: %s.", counted(len(listed), "slide"), why, some(listed))

@@ -9,12 +9,12 @@ from slidelake.console import log
 from slidelake.errors import InputError, counted, some
 from slidelake.models.network import MODELS
 from slidelake.settings import digest
-from slidelake.sql.bags import PatientKey, assemble_bags
+from slidelake.sql.bags import PatientKey
 from slidelake.sql.session import Session
 from slidelake.store.fingerprints import fingerprints
 from slidelake.store.store import Store
 from slidelake.studies.linking import Fingerprints, Links, link_patients
-from slidelake.studies.population import Population, chosen_slides
+from slidelake.studies.population import Population, chosen_bags, chosen_slides
 from slidelake.studies.study import Study
 from slidelake.training.configuration import Configuration
 
@@ -68,8 +68,7 @@ def assemble_arm(snapshot: Store, session: Session, study: Study, population: Po
     configurations = study.configurations(population.own.task)
     names = list(dict.fromkeys(it.extractor for it in configurations.values()))
     slides = chosen_slides(session, population)
-    conditions: dict[str, Any] = {"slides": population.slides, "patches": study.patches}
-    bags = {it: assemble_bags(session, it, population.patients, **conditions) for it in names}
+    bags = {name: chosen_bags(session, population, name, study.patches) for name in names}
     _leave_out_unchosen(population, slides)
     for name in names:
         population.keep(bags[name], f"no vectors of {name}")

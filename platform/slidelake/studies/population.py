@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from slidelake.errors import InputError
-from slidelake.sql.bags import NOT_NORMAL, PatientKey, patients_table
+from slidelake.errors import InputError, counted
+from slidelake.sql.bags import Part, PatientKey, assemble_bags, patients_table
 from slidelake.sql.parsing import ColumnUse
 from slidelake.sql.patients import Selection, patient_keys, select_patients
 from slidelake.sql.session import Session
-from slidelake.sql.text import literal, quoted
+from slidelake.sql.slide_choice import scorable, undecided
+from slidelake.sql.text import quoted
 from slidelake.studies.study import Study
 from slidelake.tasks.base import Task
 
@@ -50,7 +51,7 @@ class Population:
     own: Roll
     external: dict[str, Roll]
     slides: str
-    """The condition that chooses their slides."""
+    """The study's condition, as it was written."""
     notes: list[str]
 
     @property
@@ -71,6 +72,12 @@ class Population:
     @property
     def targets(self) -> np.ndarray:
         return np.concatenate([roll.matrix() for roll in self.rolls.values()])
+
+    @property
+    def slide_conditions(self) -> list[tuple[list[PatientKey], str]]:
+        """The training patients and the external ones, each with the SQL that chooses their slides."""
+        external = dict.fromkeys(patient for roll in self.external.values() for patient in roll.targets)
+        return [(list(self.own.targets), self.slides), *([(list(external), scorable(self.slides))] if external else [])]
 
     def keep(self, patients: Container[PatientKey], why_not: str) -> None:
         for split, roll in self.rolls.items():
@@ -100,26 +107,33 @@ def call_population(session: Session, study: Study, name: str) -> Population:
         task = own.task if type(own.task) is type(study.task) else study.task
         with about(split):
             external[split] = _call(session, sql, task, study, external=True)
-    condition = study.slides
     notes = list(dict.fromkeys(note for roll in [own, *external.values()] for note in roll.notes))
-    outside = {cohort for roll in external.values() for cohort, _ in roll.targets} - {
-        cohort for cohort, _ in own.targets
-    }
-    # CPTAC's names, for one, do not tell a slide's preparation.
-    for cohort in sorted(outside & _undecided_cohorts(session, study)):
-        condition = f"({condition}\n) OR (cohort = {literal(cohort)} AND {NOT_NORMAL})"
-        notes.append(
-            f"No slide of {cohort} is known to meet or fail the `slides` condition: all but normal tissue count"
-        )
-    return Population(name, own, external, condition, notes)
+    return Population(name, own, external, study.slides, notes + _undecided_notes(session, study, own, external))
 
 
-def _undecided_cohorts(session: Session, study: Study) -> set[str]:
-    sql = f"SELECT cohort FROM slides GROUP BY cohort HAVING count(({study.slides}\n)::BOOLEAN) = 0"
-    try:
-        return set(session.table(session.sql(sql))["cohort"].to_pylist())
-    except InputError as error:
-        raise InputError(f"slides in {study.name}: {error}") from None
+def _undecided_notes(session: Session, study: Study, own: Roll, external: dict[str, Roll]) -> list[str]:
+    """What becomes of the slides for which the `slides` condition is NULL."""
+
+    def count(roll: Roll, condition: str) -> int:
+        try:
+            return sum(slide["chosen"] for slide in _slides_of(session, list(roll.targets), condition))
+        except InputError as error:
+            raise InputError(f"slides in {study.name}: {error}") from None
+
+    notes = []
+    if left_out := count(own, undecided(study.slides)):
+        unknown = f"The `slides` condition is NULL for {counted(left_out, 'slide')} of the training patients"
+        remedy = "To train on such slides, write `(...) IS NOT false`"
+        if not count(own, study.slides):
+            raise InputError(f"{study.name}: {unknown}, and no slide meets it. {remedy}.")
+        notes.append(f"{unknown}. Such slides are left out. {remedy}")
+    for split, roll in external.items():
+        if scored := count(roll, undecided(study.slides)):
+            notes.append(
+                f"The `slides` condition is NULL for {counted(scored, 'slide')} of {split}. Such slides are scored, "
+                "as in `predict`. To leave them out, write `(...) IS true`"
+            )
+    return notes
 
 
 def _call(session: Session, sql: str, task: Task, study: Study, *, external: bool = False) -> Roll:
@@ -194,7 +208,20 @@ def _groups(session: Session, selection: Selection, column: str) -> tuple[dict[P
 
 def chosen_slides(session: Session, population: Population) -> list[dict[str, Any]]:
     """All the slides of its patients, and whether each is `chosen`."""
-    session.add("wanted_patients", patients_table(population.patients))
-    sql = f"""SELECT cohort, patient, slide, excluded IS NULL AND coalesce(({population.slides}\n), false) AS chosen
+    return [slide for choice in population.slide_conditions for slide in _slides_of(session, *choice)]
+
+
+def chosen_bags(
+    session: Session, population: Population, extractor: str, patches: str | None
+) -> dict[PatientKey, list[Part]]:
+    bags: dict[PatientKey, list[Part]] = {}
+    for patients, condition in population.slide_conditions:
+        bags |= assemble_bags(session, extractor, patients, slides=condition, patches=patches)
+    return bags
+
+
+def _slides_of(session: Session, patients: list[PatientKey], condition: str) -> list[dict[str, Any]]:
+    session.add("wanted_patients", patients_table(patients))
+    sql = f"""SELECT cohort, patient, slide, excluded IS NULL AND ({condition}\n) IS true AS chosen
         FROM slides SEMI JOIN wanted_patients USING (cohort, patient)"""
     return session.table(session.sql(sql)).to_pylist()
