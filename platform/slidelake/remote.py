@@ -123,8 +123,11 @@ def write_bytes(uri: str, content: bytes) -> None:
 
 
 def with_data(name: str) -> list[str]:
-    """A file and, for an MRXS slide, the folder beside it that holds its pixels."""
-    return [name, name[: -len(".mrxs")]] if name.lower().endswith(".mrxs") else [name]
+    """A file and, for an MRXS or a VSI slide, the folder beside it that holds its pixels."""
+    folder, slash, file = name.rpartition("/")
+    stem, _, suffix = file.rpartition(".")
+    data = {"mrxs": stem, "vsi": f"_{stem}_"}.get(suffix.lower())
+    return [name, folder + slash + data] if data else [name]
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import tifffile
 from PIL import Image
 
 from slidelake.errors import InputError, PartlyFailedError
-from slidelake.slides.files import find_slides
+from slidelake.slides.finding import find_slides
 from tests.slides.pictures import leica_slide, small_slide, tissue
 
 

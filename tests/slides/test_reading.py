@@ -17,11 +17,11 @@ from PIL import Image
 
 from benchmarks.slides import CODECS, write_slide
 from slidelake.errors import SlideError
+from slidelake.slides.page import Page
 from slidelake.slides.plan import PatchReader, plan_patches
 from slidelake.slides.recipe import Tiling
 from slidelake.slides.regions import RegionLayer
 from slidelake.slides.slide import open_slide
-from slidelake.slides.strips import StripReader
 from slidelake.slides.tiles import TileLayer
 from tests.slides.mirax import mirax_slide
 from tests.slides.pictures import damage, leica_slide, small_slide, tissue
@@ -112,10 +112,10 @@ def test_any_squares_are_cut_exactly_and_white_beyond_the_edge(lossless, corners
 
 @pytest.mark.parametrize("codec", ["jpeg-ycbcr", "jpeg-rgb"])
 def test_overlapping_patches_decode_each_tile_once(tmp_path, monkeypatch, codec):
-    decoded, read_tiles = [], StripReader._read
+    decoded, read_tiles = [], Page.read
     with open_slide(small_slide(tmp_path / "a.svs", codec=codec)) as slide:
         plan = plan_patches(slide, 0.5, Tiling(overlap=0.75))
-        monkeypatch.setattr(StripReader, "_read", lambda self, tiles: decoded.extend(tiles) or read_tiles(self, tiles))
+        monkeypatch.setattr(Page, "read", lambda self, tiles: decoded.extend(tiles) or read_tiles(self, tiles))
         reader = PatchReader(plan)
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(reader, [slice(at, at + 2) for at in range(0, len(plan.corners), 2)]))

@@ -24,6 +24,6 @@ class Extractor(Settings):
         return {
             **self.encoder.computation,
             "weights_digest": self.weights_digest,
-            **self.recipe.model_dump(),
+            **self.recipe.model_dump(exclude=None if self.recipe.icc else {"icc"}),  # older records have no such key
             "precision": self.precision,
         }

@@ -115,7 +115,7 @@ def _refreshed(store: Store, slides: Sequence[SlideRow]) -> tuple[list[SlideRow]
         failures, names = refresh_slides(store, cohort, own), {slide["slide"] for slide in own}
         for slide in store.slides(cohort):
             if slide["uri"] in failures:
-                broken.append((slide, f"it has changed, and {failures[slide['uri']]}"))
+                broken.append((slide, failures[slide["uri"]]))
             elif slide["slide"] in names:
                 sound.append(slide)
     return sound, broken

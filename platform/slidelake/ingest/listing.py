@@ -6,13 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from slidelake import remote
-from slidelake.errors import InputError, SlideError, some
+from slidelake.console import log
+from slidelake.errors import InputError, SlideError, counted, itemised, some
 from slidelake.ingest.manifest import Listing, Matcher, read_manifest
 from slidelake.slides import files
-from slidelake.slides.names import FEATURE_SUFFIXES, SLIDE_SUFFIXES
+from slidelake.slides.finding import PassOver, find_objects, find_slides
+from slidelake.slides.names import FEATURE_SUFFIXES
 from slidelake.tables.cells import EXCEL_SUFFIXES
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", *EXCEL_SUFFIXES)
+_NAMED = 50
 
 
 def list_slides(
@@ -21,7 +24,9 @@ def list_slides(
     """The slides that files, folders and manifests name, each once, and why some rows name none."""
     places = [remote.resolve(path) for path in paths]
     manifests = [place for place in places if place.lower().endswith(TABLE_SUFFIXES)]
-    found = dict.fromkeys(file for place in places if place not in manifests for file in _find(place, pictures))
+    passed_over: dict[str, str] = {}
+    searched = (place for place in places if place not in manifests)
+    found = dict.fromkeys(file for place in searched for file in _find(place, pictures, passed_over))
     listings: dict[str, Listing] = {}
     failures = {}
     for manifest in manifests:
@@ -40,21 +45,33 @@ def list_slides(
             if (earlier.patient, earlier.mpp) != (row.patient, row.mpp):
                 raise InputError(f"{manifest} lists {file} twice, with another patient or mpp. Keep one.")
             listings[file] = replace(row, file=file)
+    if others := {file: reason for file, reason in passed_over.items() if file not in listings and file not in found}:
+        log.warning("%s", itemised(f"Passed over {counted(len(others), 'file')} that could be slides:", _lines(others)))
     return [*listings.values(), *(Listing(file) for file in found if file not in listings)], failures
 
 
-def _find(place: str, pictures: bool) -> list[str]:
-    if not (found := list(_below(place, pictures))):
-        raise InputError(f"{place} holds no slides. Check the path; for PNG or JPEG pictures, give --mpp.")
+def _find(place: str, pictures: bool, passed_over: dict[str, str]) -> list[str]:
+    own: dict[str, str] = {}
+    if not (found := list(_below(place, pictures, own.__setitem__))):
+        summary = f"{files.printable(place)} holds no slides. Check the path; for PNG or JPEG pictures, give --mpp."
+        raise InputError(itemised(summary, _lines(own)))
+    passed_over.update(own)
     return found
 
 
-def _below(place: str, pictures: bool) -> Iterator[str]:
+def _lines(passed_over: dict[str, str]) -> list[str]:
+    """A line for each reason."""
+    by_reason: dict[str, list[str]] = {}
+    for file, reason in passed_over.items():
+        by_reason.setdefault(reason, []).append(files.printable(file))
+    return [f"{some(names, _NAMED)}: {reason}." for reason, names in by_reason.items()]
+
+
+def _below(place: str, pictures: bool, pass_over: PassOver) -> Iterator[str]:
     if remote.is_remote(place):
-        objects = (remote.S3 + info.path for info in remote.list_files(place))
-        yield from (_whole(uri) for uri in objects if uri.lower().endswith((*SLIDE_SUFFIXES, ".dcm")))
+        yield from find_objects([remote.S3 + info.path for info in remote.list_files(place)], pass_over)
     elif Path(place).is_dir():
-        yield from map(str, files.find_slides(Path(place), pictures=pictures))
+        yield from map(str, find_slides(Path(place), pictures=pictures, pass_over=pass_over))
     elif Path(place).exists():
         yield _whole(place)
     else:
@@ -84,7 +101,7 @@ def _may_be_slide(place: str) -> bool:
     """A row that gives only a name, or a feature file, may well name something else that lies beside the manifest."""
     if place.lower().endswith(FEATURE_SUFFIXES):
         return False
-    return not Path(place).is_dir() or bool(files.dicom_files(Path(place)))
+    return not Path(place).is_dir() or files.is_zarr(place) or bool(files.dicom_files(Path(place)))
 
 
 def _whole(path: str) -> str:

@@ -1,5 +1,6 @@
 """What slide files hold, and whether that is what the lake has recorded."""
 
+import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from slidelake.slides.names import slide_name
 from slidelake.store.store import revision_of
 
 THREADS = 8
+_IS_PLAIN = "is_plain"  # of a file that was just opened; it is not stored
 
 
 def inspect_slides(
@@ -49,16 +51,18 @@ def inspect_slides(
 
 def _measure(uri: str, old: SlideRow) -> tuple[SlideRow, scale.Stated]:
     files.require_utf8(uri)
-    file = {"uri": uri, "stamp": files.stamp(uri)}
-    if old.get("stamp") == file["stamp"]:
+    file: SlideRow = {"uri": uri, "stamp": files.stamp(uri)}
+    untouched = old.get("stamp") == file["stamp"]
+    if untouched and old["how_read"] is not None:
         stated = (old["mpp"], old["mpp"]) if old["mpp_source"] == "file" else None
-        return file | {key: old[key] for key in ("width", "height", "digest", "whole_digest")}, stated
+        return file | {key: old[key] for key in ("width", "height", "how_read", "digest", "whole_digest")}, stated
     from slidelake.slides.slide import open_slide  # OpenSlide and OpenCV take a moment to import
 
     with remote.local_copy(uri) as path, open_slide(path, warily=True) as slide:
         whole = files.whole_digest(path) if remote.is_remote(uri) else None  # so as not to download it again
-        digests = {"digest": files.content_digest(path), "whole_digest": whole}
-        return file | digests | {"width": slide.width, "height": slide.height}, slide.stated_mpp
+        file |= {"digest": files.content_digest(path), "whole_digest": (untouched and old["whole_digest"]) or whole}
+        file |= {"width": slide.width, "height": slide.height, "how_read": "; ".join(slide.notes)}
+        return file | {_IS_PLAIN: slide.is_plain}, slide.stated_mpp
 
 
 def _scale(listed: float | None, stated: scale.Stated, option: float | None, old: SlideRow, new: SlideRow) -> SlideRow:
@@ -69,16 +73,24 @@ def _scale(listed: float | None, stated: scale.Stated, option: float | None, old
         return {"mpp": float(listed), "mpp_source": "manifest"}
     same_picture = (old.get("width"), old.get("height")) == (new["width"], new["height"])
     earlier = {key: old[key] for key in ("mpp", "mpp_source")} if same_picture else {}
-    if earlier.get("mpp_source") == "manifest":
-        return earlier
+    # A manifest's scale stands too where more of the same file is now read, such as its other scenes.
+    same_file = old.get("digest") == new["digest"]
+    if old.get("mpp_source") == "manifest" and (same_picture or same_file):
+        return {key: old[key] for key in ("mpp", "mpp_source")}
+    if earlier.get("mpp_source") == "option" and same_file:
+        stated = None  # the file is as it was when its scale had to be given
     try:
-        return {"mpp": scale.believe(stated), "mpp_source": "file"}
+        mpp = scale.believe(stated)
     except SlideError:
         if option is not None and not scale.is_overview(stated):
             return {"mpp": float(option), "mpp_source": "option"}
         if earlier.get("mpp_source") == "option":
             return earlier
         raise
+    # Libraries round a file's scale differently, which is no cause to embed it again.
+    if earlier.get("mpp_source") == "file" and math.isclose(earlier["mpp"], mpp, rel_tol=1e-5):
+        return earlier
+    return {"mpp": mpp, "mpp_source": "file"}
 
 
 def is_untouched(row: SlideRow) -> bool:
@@ -124,6 +136,10 @@ def may_hide_edit(file: SlideRow, known: SlideRow) -> bool:
 def with_file(row: SlideRow, file: SlideRow, *, same: bool) -> SlideRow:
     """A slide's row, once `file` is its file. A new revision puts its vectors out of date."""
     new = row | file
+    # Release 0.1 recorded no `how_read`. Whatever a file held, it took the first plane of the first image, as tagged.
+    is_plain = new.pop(_IS_PLAIN, True)
+    if row["how_read"] is None and row["digest"] == new["digest"] and not is_plain:
+        return new | {"revision": _revision(new, new["how_read"])}
     same = same and not may_hide_edit(file, row)  # even with no vectors yet: a running job may be making them
     if same:
         new["whole_digest"] = file["whole_digest"] or row["whole_digest"]

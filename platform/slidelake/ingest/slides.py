@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from slidelake import remote
 from slidelake.console import log
-from slidelake.errors import InputError, SlideError, counted, refuse, some, unknown
+from slidelake.errors import InputError, SlideError, counted, itemised, refuse, some, unknown
 from slidelake.ingest.catalogue import Intake, SlideRow, change_slides, read_slides
 from slidelake.ingest.listing import list_slides
 from slidelake.ingest.manifest import Listing, store_own_columns
@@ -61,6 +61,10 @@ def add_slides(
         patients = len({row["patient"] for row in store.slides(cohort)})
         summary = ", ".join(f"{count:,} {change}" for change, count in counts.items())
         log.info("Slides: %s. %s has %s.", summary, cohort, counted(patients, "patient"))
+    fresh = [row for row in entry.rows.values() if entry.changes[row["slide"]] in ("added", _CHANGED)]
+    _report_images(fresh)
+    if fresh:
+        _report_odd_scales(cohort, store.slides(cohort))
     _report_changes([slide for slide, change in entry.changes.items() if change == _CHANGED], entry.unproven)
     if mpp and (overruled := sum(row["mpp_source"] != "option" and row["mpp"] != mpp for row in files.values())):
         log.warning(
@@ -79,9 +83,32 @@ def _embedded_slides(store: Store, cohort: str) -> set[str]:
     return {slide for extractor in extractors for own, slide in store.contents(extractor).current if own == cohort}
 
 
+def _report_images(slides: Sequence[SlideRow]) -> None:
+    by_note: dict[str, list[str]] = {}
+    for slide in slides:
+        if slide["how_read"]:
+            by_note.setdefault(slide["how_read"], []).append(slide["slide"])
+    if by_note:
+        lines = [f"{some(names, 3)}: {note}." for note, names in by_note.items()]
+        log.warning("%s", itemised("How these files are read, as the column `how_read` of `slides` records:", lines))
+
+
+def _report_odd_scales(cohort: str, slides: Sequence[SlideRow]) -> None:
+    mpps = {slide["slide"]: slide["mpp"] for slide in slides if slide["uri"] and not slide["excluded"]}
+    usual, odd = scale.far_from_others(mpps) if mpps else (0.0, [])
+    if odd:
+        log.warning(
+            "The usual scale in %s is %.3g µm/px, and these slides are far from it: %s. "
+            "If a scale is wrong, give the right one in a manifest's mpp column.",
+            cohort,
+            usual,
+            some(f"{slide} ({mpps[slide]:.3g})" for slide in odd),
+        )
+
+
 def _report_changes(changed: Sequence[str], unproven: Collection[str]) -> None:
     if certain := [slide for slide in changed if slide not in unproven]:
-        log.warning("Slides whose contents or scale changed: %s.", some(certain))
+        log.warning("Slides whose contents, scale or reading changed: %s.", some(certain))
     if doubtful := [slide for slide in changed if slide in unproven]:
         log.warning(
             "The lake has no hash to show that these slides were only touched or copied, so their vectors are out of "
@@ -175,14 +202,18 @@ def _change(old: SlideRow | None, new: SlideRow) -> str:
         return _CHANGED
     if old["uri"] != new["uri"]:
         return "moved"
-    return "unchanged" if old | {key: new[key] for key in ("stamp", "whole_digest")} == new else "updated"
+    return "unchanged" if old | {key: new[key] for key in ("stamp", "whole_digest", "how_read")} == new else "updated"
 
 
 def refresh_slides(store: Store, cohort: str, slides: Sequence[SlideRow]) -> dict[str, str]:
-    """Enter the changes of files that were written to since they were added. Returns those that fail."""
+    """Enter the changes of files that were written to since they were added. Returns those that fail.
+
+    Local files that release 0.1 added are opened too, once, to find those whose pixels it read wrongly.
+    """
 
     def is_touched(row: SlideRow) -> bool:  # one that is gone may have been archived, and its vectors stand
-        return not is_untouched(row) and remote.exists(row["uri"])
+        unrecorded = row["how_read"] is None and not remote.is_remote(row["uri"])
+        return (unrecorded or not is_untouched(row)) and remote.exists(row["uri"])
 
     with ThreadPoolExecutor(THREADS) as pool:
         touched = [row for row, changed in zip(slides, pool.map(is_touched, slides), strict=True) if changed]
@@ -201,8 +232,14 @@ def refresh_slides(store: Store, cohort: str, slides: Sequence[SlideRow]) -> dic
         embedded = _embedded_slides(store, cohort)
         change_slides(store, cohort, enter)
         unproven = {row["slide"] for row in touched if row["uri"] in files and may_hide_edit(files[row["uri"]], row)}
+        _report_images([row for name, row in read_slides(store, cohort).items() if name in changed])
         _report_changes(sorted(changed & embedded), unproven)
-    return {uri: cause.replace("--mpp", "`add-slides --mpp`") for uri, cause in failures.items()}
+    return {row["uri"]: _cause(row, failures[row["uri"]]) for row in touched if row["uri"] in failures}
+
+
+def _cause(row: SlideRow, refusal: str) -> str:
+    why_now = "an earlier release accepted it, but" if is_untouched(row) else "it has changed, and"
+    return f"{why_now} {refusal.replace('--mpp', '`add-slides --mpp`')}"
 
 
 def exclude_slides(store: Store, cohort: str, names: Sequence[str], reason: str | None) -> None:

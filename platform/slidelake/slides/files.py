@@ -1,41 +1,18 @@
-"""Finding slides on disk, and telling whether a slide's bytes have changed."""
+"""The files that make up a slide, and telling whether their bytes have changed."""
 
 import hashlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
 
 from slidelake import remote
 from slidelake.errors import SlideError
-from slidelake.slides.names import PICTURE_SUFFIXES, SLIDE_SUFFIXES
 
 _SAMPLES, _SAMPLE_BYTES = 16, 16_384
+_SAMPLED_CHUNKS = 64
 _BLOCK_BYTES = 4 << 20
 _MISSING = "the file is not there. Run add-slides on the folder that now holds it, with its manifest if it has one"
-
-
-def find_slides(folder: Path, *, pictures: bool, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The slides below a folder. A folder of DICOM files is one slide."""
-    if folder.resolve() in above:  # a link leads back here
-        return
-    suffixes = SLIDE_SUFFIXES | PICTURE_SUFFIXES if pictures else SLIDE_SUFFIXES
-    try:
-        entries = [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
-        folders = {entry for entry in entries if entry.is_dir()}
-    except OSError:
-        yield folder  # to be refused by name, with the cause, among the slides
-        return
-    if dicom_files(folder):
-        yield folder
-    mirax_data = {entry.stem for entry in entries if entry.suffix.lower() == ".mrxs"}
-    for entry in entries:
-        if entry in folders:
-            if entry.name not in mirax_data:
-                yield from find_slides(entry, pictures=pictures, above=(*above, folder.resolve()))
-        elif entry.suffix.lower() in suffixes:
-            yield entry
 
 
 def printable(path: str | os.PathLike[str]) -> str:
@@ -54,7 +31,7 @@ def dicom_files(folder: Path) -> list[Path]:
 
 def stamp(uri: str) -> str:
     """Sizes and modification times. While these stand, the digest need not be taken again."""
-    parts = remote.with_data(uri) if remote.is_remote(uri) else map(str, members(Path(uri)))
+    parts = remote.with_data(uri) if remote.is_remote(uri) or is_zarr(uri) else map(str, members(Path(uri)))
     if not (infos := [info for member in parts for info in remote.list_files(member)]):
         raise SlideError(_MISSING)
     return f"{sum(info.size for info in infos)}:{max(info.mtime_ns for info in infos)}"
@@ -73,7 +50,11 @@ def keeps_time(stamp: str, earlier: str) -> bool:
 def content_digest(path: Path) -> str:
     """A digest of each file's size and evenly spread samples. It tells slides apart, but may miss an edit."""
     digest = hashlib.sha256()
-    for member in members(path):
+    sampled = members(path)
+    if is_zarr(path):  # it may have a million files
+        digest.update(str(len(sampled)).encode())
+        sampled = sampled[:: -(-len(sampled) // _SAMPLED_CHUNKS)]
+    for member in sampled:
         with member.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             digest.update(str(size).encode())
@@ -94,7 +75,24 @@ def whole_digest(path: Path) -> str:
 
 def members(path: Path) -> list[Path]:
     """The files that make up a slide."""
-    found = dicom_files(path) if path.is_dir() else [path]
+    found = [path]
+    if path.is_dir():
+        found = _files_below(path) if is_zarr(path) else dicom_files(path)
     if not found or not path.exists():
         raise SlideError(_MISSING)
-    return found + (sorted(path.with_suffix("").glob("*.*")) if path.suffix.lower() == ".mrxs" else [])
+    if (folder := data_folder(path)) is None:
+        return found
+    return found + (sorted(folder.glob("*.*")) if path.suffix.lower() == ".mrxs" else _files_below(folder))
+
+
+def data_folder(path: Path) -> Path | None:
+    """Where an MRXS or a VSI slide keeps its pixels."""
+    return next(map(Path, remote.with_data(str(path))[1:]), None)
+
+
+def is_zarr(path: str | Path) -> bool:
+    return str(path).lower().endswith(".zarr")
+
+
+def _files_below(folder: Path) -> list[Path]:
+    return sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in names)

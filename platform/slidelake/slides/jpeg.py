@@ -1,4 +1,4 @@
-"""Joining JPEG tiles into one tall JPEG, so that a single call decodes them all.
+"""What a JPEG says of its colours, and joining JPEG tiles into one tall JPEG, so that a single call decodes them all.
 
 Every call to a decoder hands Python's lock to another thread and waits to get it back. With a call for each tile,
 those waits limit how many threads are of use. A restart marker (ITU-T T.81, annex E) resets the decoder just as
@@ -6,10 +6,12 @@ the start of a file does, so tiles that are joined by such markers keep their ex
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _BASELINE_FRAME, _RESTART_INTERVAL, _SCAN = 0xFFC0, 0xFFDD, 0xFFDA
+_FRAMES = (_BASELINE_FRAME, 0xFFC1, 0xFFC2)
+_JFIF, _ADOBE = 0xFFE0, 0xFFEE
 _FIRST_RESTART, _END = 0xFFD0, b"\xff\xd9"
 _LARGEST = 65_500  # of a height or a restart interval
 
@@ -28,6 +30,31 @@ class Layout(NamedTuple):
     @property
     def coded_units(self) -> int:
         return self.width // (8 * self.subsampling[0]) * (self.height // (8 * self.subsampling[1]))
+
+
+def _segments(tile: bytes) -> Iterator[tuple[int, bytes]]:
+    """The markers before the scan, each with its content."""
+    position = 2
+    while (marker := int.from_bytes(tile[position : position + 2])) != _SCAN and marker > 0xFF00:
+        end = position + 2 + int.from_bytes(tile[position + 2 : position + 4])
+        yield marker, tile[position + 4 : end]
+        position = end
+
+
+def is_ycbcr(tile: bytes) -> bool | None:
+    """Whether the stream holds YCbCr rather than RGB, or None if it does not tell for certain."""
+    segments = dict(_segments(tile))
+    if (adobe := segments.get(_ADOBE, b"")).startswith(b"Adobe"):
+        return adobe[11:12] != b"\x00"
+    components = next((segments[frame][6:] for frame in _FRAMES if frame in segments), b"")
+    if components[0::3] == b"RGB":
+        return False
+    return True if len(set(components[1::3])) > 1 else None  # only colour differences are ever subsampled
+
+
+def has_jfif(tile: bytes) -> bool:
+    """JFIF implies YCbCr, but some writers put its marker on every JPEG."""
+    return tile[2:4] == _JFIF.to_bytes(2)
 
 
 def read_layout(tile: bytes) -> Layout | None:
@@ -73,6 +100,25 @@ def join(tiles: Sequence[bytes]) -> bytes:
         struct.pack(">HHH", _RESTART_INTERVAL, 4, layout.coded_units),
         first[layout.scan : layout.data],
     ]
-    for number, tile in enumerate(tiles):
-        parts += [tile[layout.data : -2], struct.pack(">H", _FIRST_RESTART + number % 8)]
+    return with_restarts(b"".join(parts), [tile[layout.data : -2] for tile in tiles])
+
+
+def with_restarts(header: bytes, intervals: Sequence[bytes]) -> bytes:
+    """A JPEG from its header and the coded data of its restart intervals."""
+    parts = [header]
+    for number, interval in enumerate(intervals):
+        parts += [interval, struct.pack(">H", _FIRST_RESTART + number % 8)]
     return b"".join([*parts[:-1], _END])
+
+
+def ends_interval(marker: bytes) -> bool:
+    return marker == _END or 0 <= int.from_bytes(marker) - _FIRST_RESTART < 8
+
+
+def frame_start(header: bytes) -> int:
+    position = 2
+    for marker, content in _segments(header):
+        if marker in _FRAMES:
+            return position
+        position += 4 + len(content)
+    raise ValueError("a JPEG has no frame header")

@@ -4,12 +4,28 @@ import os
 import re
 from dataclasses import dataclass
 
-SLIDE_SUFFIXES = {".svs", ".tif", ".tiff", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"}
+TIFF_SUFFIXES = {".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"}
+_EXPORT = "Export it as SVS or OME-TIFF with {}"
+UNREAD_FORMATS = {
+    suffix: f"it is {name}, which slidelake cannot read. {remedy}"
+    for suffix, name, remedy in [
+        (".i2syntax", "a Philips i2Syntax slide", "Export it as DICOM or TIFF with Philips' software"),
+        (".kfb", "a KFBIO slide", _EXPORT.format("KFBIO's converter")),
+        (".sdpc", "a Sqray slide", _EXPORT.format("the scanner's software")),
+        (".mdsx", "a Motic slide", _EXPORT.format("the scanner's software")),
+        (".nd2", "a Nikon ND2 image", "Convert it to OME-TIFF with Bio-Formats"),
+        (".lif", "a Leica LIF file", "Convert it to OME-TIFF with Bio-Formats"),
+        (".zvi", "a Zeiss ZVI image", "Convert it to OME-TIFF with Bio-Formats"),
+        (".jp2", "a JPEG 2000 picture", "Convert it to a tiled TIFF with `vips tiffsave --tile --pyramid`"),
+    ]
+}
+"""Why each is refused."""
+SLIDE_SUFFIXES = {".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs", ".vsi"}
+SLIDE_SUFFIXES |= {".isyntax", ".zarr", *TIFF_SUFFIXES, *UNREAD_FORMATS}
 PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg"}
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".parquet", ".pt")
 # Tables name these too, though a search of a folder does not take them.
-_OTHER_SUFFIXES = {".ome", ".btf", ".tf2", ".tf8", ".qptiff", ".dcm", ".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc"}
-_OTHER_SUFFIXES |= {".jp2", ".bmp", ".webp", ".zarr", ".npy", ".npz", ".pth", ".pkl"}
+_OTHER_SUFFIXES = {".ome", ".dcm", ".bmp", ".webp", ".npy", ".npz", ".pth", ".pkl"}
 _SUFFIXES = {*SLIDE_SUFFIXES, *PICTURE_SUFFIXES, *FEATURE_SUFFIXES, *_OTHER_SUFFIXES}
 
 # R makes names valid by writing dots for dashes, and an X before a digit. cBioPortal's CPTAC tables have that X.

@@ -79,6 +79,7 @@ def plan_patches(slide: Slide, mpp: float, tiling: Tiling, mapper: Mapper = map)
             f"at {mpp:.4g} µm/px it is too coarse for patches at {tiling.mpp:.4g}. "
             "Use a finer scan, or a recipe with a larger mpp"
         )
+    slide = slide.in_srgb() if tiling.icc else slide
     layer = _choose_layer(slide, mpp, tiling.mpp)
     # Whole pixels of a layer that is reduced by a power of two, so that no patch starts between two of them.
     unit = 2 ** round(math.log2(layer.downsample))
@@ -102,12 +103,14 @@ def _choose_layer(slide: Slide, mpp: float, patch_mpp: float) -> Layer:
 
 
 def _grid(slide: Slide, extent: int, *, stride: int) -> np.ndarray:
-    left, top, width, height = slide.bounds
-    xs = np.arange(left, left + width - extent + 1, stride)
-    ys = np.arange(top, top + height - extent + 1, stride)
-    if len(xs) * len(ys) > MAX_PATCHES:
+    """Each scene has a grid of its own, so that no patch straddles two."""
+    grids = [
+        (np.arange(left, left + width - extent + 1, stride), np.arange(top, top + height - extent + 1, stride))
+        for _, (left, top, width, height) in slide.scenes
+    ]
+    if sum(len(xs) * len(ys) for xs, ys in grids) > MAX_PATCHES:
         raise SlideError(f"the recipe cuts it into more than {MAX_PATCHES:,} patches. Use larger ones or less overlap")
-    return np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
+    return np.concatenate([np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2) for xs, ys in grids])
 
 
 def _find_tissue(pixels: np.ndarray, tiling: Tiling) -> tuple[np.ndarray, np.ndarray | None]:

@@ -20,6 +20,7 @@ class Tiling(Settings):
     min_region_mm2: float = Field(0.01, ge=0)
     max_hole_mm2: float = Field(0.02, ge=0)
     min_edges: float = Field(0.0, ge=0, le=1)
+    icc: bool = False
 
 
 class Recipe(Tiling):

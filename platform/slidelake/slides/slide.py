@@ -1,157 +1,107 @@
-"""Opening a slide in any supported format."""
+"""A slide: the scenes of a file's scan, each at its sharpest focal plane, in one system of coordinates."""
 
-import functools
-import subprocess
-import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from xml.etree import ElementTree
+from typing import NamedTuple, Self
 
-import openslide
-import tifffile
-from PIL import Image
+from slidelake.errors import some
+from slidelake.slides import choice, glass, icc, mosaic, samples
+from slidelake.slides.image import Image
+from slidelake.slides.layer import Bounds, Layer, fine_enough
+from slidelake.slides.names import PICTURE_SUFFIXES
+from slidelake.slides.readers.opening import open_images
+from slidelake.slides.readers.refusal import refusing
+from slidelake.slides.scale import Stated
 
-from slidelake.errors import SlideError
-from slidelake.slides import codecs, files
-from slidelake.slides.layer import Layer
-from slidelake.slides.regions import RegionLayer
-from slidelake.slides.tiles import tile_layers
 
-# Other vendors' TIFF tiles overlap or are offset, which only OpenSlide knows how to undo.
-_PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
-_MICRONS_PER_UNIT = {"nm": 1e-3, "µm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4}
-# A 40× scan is rarely exactly twice 20×: accept a layer this much coarser than what is asked for.
-_LAYER_TOLERANCE = 1.06
-_TIFF_SUFFIXES = {".tif", ".tiff"}
-_PRINT_SERIES = """
-import openslide, sys
-for path in filter(openslide.OpenSlide.detect_format, sys.argv[1:]):
-    print(openslide.OpenSlide(path).properties.get("dicom.SeriesInstanceUID"))
-"""
+class Scene(NamedTuple):
+    name: str
+    bounds: Bounds
 
 
 @dataclass(frozen=True)
 class Slide:
     width: int
     height: int
-    bounds: tuple[int, int, int, int]
-    """The scanned area: left, top, width and height in level-0 pixels."""
-    stated_mpp: tuple[float, float] | None
+    bounds: Bounds
+    """The scanned area."""
+    stated_mpp: Stated
     layers: list[Layer]
+    scenes: list[Scene]
+    icc_profile: Callable[[], bytes | None]
+    notes: list[str]
+    """What was chosen, left out or corrected. A file with one plain image has none."""
+    is_plain: bool
+    """Whether its pixels are just the first plane of the file's first image, read as they are tagged."""
 
     def layers_for(self, downsample: float) -> list[Layer]:
         """The layers fine enough for `downsample`, cheapest first."""
-        limit = max(1.0, downsample * _LAYER_TOLERANCE)
-        usable = [layer for layer in self.layers if layer.downsample <= limit]
-        # `layers` runs from the coarsest stored level, so a stored level wins over a reduced finer one.
-        return sorted(usable, key=lambda layer: -round(layer.downsample, 1))
+        return fine_enough(self.layers, downsample)
+
+    def in_srgb(self) -> Self:
+        """With the file's ICC profile applied. A file that has none is taken to be sRGB already."""
+        if not (profile := self.icc_profile()):
+            return self
+        transform = icc.to_srgb(profile)
+        return replace(self, layers=[icc.SrgbLayer(layer, transform) for layer in self.layers])
 
 
 @contextmanager
 def open_slide(path: Path, *, warily: bool = False) -> Iterator[Slide]:
     """`warily` is for a file never seen before: it takes longer, and refuses what would crash or mislead us."""
     with ExitStack() as resources:
-        with _refusing():
-            slide = _open(path, resources, warily=warily)
+        with refusing():
+            slide = _assemble(open_images(path, resources, warily=warily))
+            if warily and path.suffix.lower() not in PICTURE_SUFFIXES:  # a picture would have to be read whole
+                largest = max(slide.scenes, key=lambda scene: scene.bounds[2] * scene.bounds[3])
+                glass.require_white_glass(slide.layers, largest.bounds)
         yield slide
 
 
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except SlideError:
-        raise
-    except Image.DecompressionBombError:
-        raise SlideError("the picture is too large to read whole. Convert it to a tiled TIFF") from None
-    except Exception as error:  # parsers of damaged files raise errors of every kind
-        raise SlideError(f"it cannot be opened as a slide ({error}). Copy or export it again") from None
-
-
-def _vet(members: list[Path]) -> None:
-    """Open files in a process of their own, since incomplete metadata can crash OpenSlide."""
-    trial = subprocess.run([sys.executable, "-P", "-c", _PRINT_SERIES, *members], capture_output=True, check=False)
-    if trial.returncode < 0:
-        raise SlideError("opening it crashes OpenSlide. Copy or export it again")
-    if len(series := set(trial.stdout.split())) > 1:
-        raise SlideError(f"it holds the DICOM files of {len(series)} slides. Give each a folder of its own")
-
-
-def _open(path: Path, resources: ExitStack, *, warily: bool) -> Slide:
-    members = files.members(path) if path.is_dir() else [path]
-    path = max(members, key=lambda file: file.stat().st_size)
-    vendor = openslide.OpenSlide.detect_format(path)
-    if warily and vendor not in (None, *_PLAIN_TIFF_VENDORS):
-        _vet(members)
-    if vendor in (None, "generic-tiff") and path.suffix.lower() in _TIFF_SUFFIXES:
-        tiff = resources.enter_context(tifffile.TiffFile(path))
-        if tiff.is_ome:  # OpenSlide misses its pyramid and its scale
-            return _open_ome(tiff)
-    if vendor:
-        return _open_with_openslide(path, vendor, resources)
-    if path.suffix.lower() == ".mrxs":
-        raise SlideError(f"its pixels lie in a folder, {path.stem}, which is not beside it. Copy that too")
-    if path.suffix.lower() not in files.PICTURE_SUFFIXES | _TIFF_SUFFIXES:
-        raise ValueError("it is cut short, or in no format that OpenSlide reads")
-    return _open_picture(path, resources)
-
-
-def _open_with_openslide(path: Path, vendor: str, resources: ExitStack) -> Slide:
-    reopen = functools.partial(openslide.OpenSlide, path)
-    with reopen() as handle:
-        properties, (width, height) = dict(handle.properties), handle.dimensions
-        levels = list(enumerate(zip(handle.level_dimensions, handle.level_downsamples, strict=True)))
-    pages: dict[tuple[int, int], tifffile.TiffPage] = {}
-    if vendor in _PLAIN_TIFF_VENDORS:
-        for page in resources.enter_context(tifffile.TiffFile(path)).pages:
-            # OpenSlide rebuilds an Aperio level's missing tiles from the level below.
-            whole = vendor != "aperio" or all(page.databytecounts)
-            if isinstance(page, tifffile.TiffPage) and page.is_tiled and codecs.is_rgb(page) and whole:
-                pages.setdefault((page.imagewidth, page.imagelength), page)
-    layers: list[Layer] = []
-    for level, (size, downsample) in reversed(levels):
-        if size in pages:
-            layers += tile_layers(pages[size], downsample, trust_jfif=False)
-        else:
-            layers.append(RegionLayer(reopen, level, downsample))
-    whole_slide = {"x": 0, "y": 0, "width": width, "height": height}
-    left, top, across, down = (
-        int(properties.get(f"openslide.bounds-{key}", default)) for key, default in whole_slide.items()
+def _assemble(images: Sequence[Image]) -> Slide:
+    chosen = choice.choose_scenes(images)
+    focus = [samples.sharpest([plane.layers for plane in image.planes], image.bounds) for image in chosen]
+    planes = [image.planes[number] for image, number in zip(chosen, focus, strict=True)]
+    first = chosen[0]
+    if len(chosen) == 1:
+        places = [first.bounds]
+        layers = planes[0].layers
+        width, height = first.size
+    else:
+        places = mosaic.arrange([image.size for image in chosen])
+        layers = mosaic.mosaic_layers([(place, plane.layers) for place, plane in zip(places, planes, strict=True)])
+        width = max(left + across for left, _, across, _ in places)
+        height = max(top + down for _, top, _, down in places)
+    scenes = [Scene(image.name, place) for image, place in zip(chosen, places, strict=True)]
+    corrections = [correction for plane in planes for correction in plane.corrections]
+    notes = [*_describe(images, chosen, scenes, focus), *corrections, *(note for one in chosen for note in one.notes)]
+    return Slide(
+        width=width,
+        height=height,
+        bounds=first.bounds if len(chosen) == 1 else (0, 0, width, height),
+        stated_mpp=first.stated_mpp,
+        layers=layers,
+        scenes=scenes,
+        icc_profile=first.icc_profile,
+        notes=list(dict.fromkeys(notes)),
+        is_plain=chosen == [images[0]] and focus == [0] and not corrections,
     )
-    mpp_x, mpp_y = (properties.get(f"openslide.mpp-{axis}") for axis in "xy")
-    mpp = (float(mpp_x), float(mpp_y or mpp_x)) if mpp_x else None
-    return Slide(width, height, (left, top, across, down), mpp, layers)
 
 
-def _open_ome(tiff: tifffile.TiffFile) -> Slide:
-    pages = [level.keyframe for level in tiff.series[0].levels]
-    if not all(map(codecs.is_rgb, pages)):
-        raise SlideError("it is not an 8-bit RGB image. Export the brightfield image as RGB")
-    width, height = pages[0].imagewidth, pages[0].imagelength
-    layers: list[Layer] = []
-    for page in reversed(pages):
-        layers += tile_layers(page, width / page.imagewidth, trust_jfif=True)
-    pixels = ElementTree.fromstring(tiff.ome_metadata or "").find(".//{*}Pixels")
-    stated = {} if pixels is None else pixels.attrib
-    mpp_x, mpp_y = (
-        float(stated.get(f"PhysicalSize{axis}", 0))
-        * _MICRONS_PER_UNIT.get(stated.get(f"PhysicalSize{axis}Unit", "µm"), 0)
-        for axis in "XY"
-    )
-    return Slide(width, height, (0, 0, width, height), (mpp_x, mpp_y or mpp_x) if mpp_x else None, layers)
+def _describe(images: Sequence[Image], chosen: list[Image], scenes: list[Scene], focus: list[int]) -> Iterator[str]:
+    for image, scene, plane in zip(chosen, scenes, focus, strict=True):
+        facts = [f"{scene.name!r}"] if len(images) > 1 else []
+        if len(scenes) > 1:
+            facts = [f"{scene.name!r} at x {scene.bounds[0]}, y {scene.bounds[1]}"]
+        if len(image.planes) > 1:
+            facts.append(f"focal plane {plane + 1} of {len(image.planes)}, the sharpest")
+        if facts:
+            yield "read " + ", ".join(facts)
+    if others := [image for image in images if image not in chosen]:
+        yield f"left out {some(map(_with_scale, others), 20)}"
 
 
-def _open_picture(path: Path, resources: ExitStack) -> Slide:
-    picture, lock = resources.enter_context(Image.open(path)), threading.Lock()
-    if picture.mode not in ("RGB", "RGBA", "P"):
-        raise SlideError("it is not an 8-bit RGB image. Export the brightfield image as RGB")
-
-    def loaded() -> openslide.ImageSlide:
-        with lock, _refusing():
-            picture.load()
-        return openslide.ImageSlide(picture)
-
-    return Slide(*picture.size, (0, 0, *picture.size), None, [RegionLayer(loaded, 0, 1.0)])
+def _with_scale(image: Image) -> str:
+    return f"{image.name!r} ({image.stated_mpp[0]:.3g} µm/px)" if image.stated_mpp else f"{image.name!r}"

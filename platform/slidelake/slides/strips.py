@@ -1,15 +1,15 @@
-"""Reading and decoding a TIFF page in strips: tiles that lie side by side, as many as its codec takes in one call."""
+"""Reading and decoding a page in strips: tiles that lie side by side, as many as its codec takes in one call."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import cv2
 import numpy as np
-from tifffile import PLANARCONFIG, TiffPage
 
 from slidelake.slides.codecs import Decoder
-from slidelake.slides.layer import UNREADABLE
+from slidelake.slides.layer import UNREADABLE, Size
+from slidelake.slides.page import Page
 
 _STRIP_PX = 4096  # of the stored page
 _WHITE = (255, 255, 255)
@@ -21,28 +21,45 @@ class Strip(NamedTuple):
     """For each column of pixels, whether its tile could not be decoded. None if all could."""
 
 
-class StripReader:
-    """Safe from any thread. Its sizes are (width, height), in pixels that are reduced by `factor`."""
+class Strips(Protocol):
+    """Safe from any thread."""
 
-    def __init__(self, page: TiffPage, decoder: Decoder, factor: int) -> None:
-        self._page, self._decoder = page, decoder
-        self._file = page.parent.filehandle.fileno()
-        self._planes = 3 if page.planarconfig == PLANARCONFIG.SEPARATE else 1
-        stored = (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, page.rowsperstrip)
-        self.page_size = (-(-page.imagewidth // factor), -(-page.imagelength // factor))
-        self.tile_size = (stored[0] // factor, stored[1] // factor)
-        self.columns = -(-page.imagewidth // stored[0])
-        self.rows = -(-page.imagelength // stored[1])
-        self.tiles_per_strip = max(1, _STRIP_PX // max(stored)) if decoder.many else 1
-        self.strip_size = (self.tiles_per_strip * self.tile_size[0], self.tile_size[1])
+    page_size: Size
+    tile_size: Size
+    strip_size: Size
+    tiles_per_strip: int
 
     def read(self, row: int, columns: Sequence[int]) -> Strip:
         """The strip that holds the tiles in these columns. Its other tiles are not read, and their pixels are noise."""
-        (width, height), indices = self.tile_size, [row * self.columns + column for column in columns]
+
+
+class Substitutes(NamedTuple):
+    """Tiles whose pixels come from elsewhere."""
+
+    tiles: Collection[int]
+    make: Callable[[int], np.ndarray | None]
+    """A tile at any scale, or None if it cannot be made."""
+
+
+class StripReader:
+    """The strips of a page. Its sizes are in pixels that are reduced by `factor`."""
+
+    def __init__(self, page: Page, decoder: Decoder, factor: int, substitutes: Substitutes | None = None) -> None:
+        self._page = page
+        self._decoder = decoder
+        self._substitutes = substitutes
+        self.page_size = (-(-page.size[0] // factor), -(-page.size[1] // factor))
+        self.tile_size = (page.tile[0] // factor, page.tile[1] // factor)
+        self.tiles_per_strip = max(1, _STRIP_PX // max(page.tile)) if decoder.many else 1
+        self.strip_size = (self.tiles_per_strip * self.tile_size[0], self.tile_size[1])
+
+    def read(self, row: int, columns: Sequence[int]) -> Strip:
+        width, height = self.tile_size
+        indices = [row * self._page.columns + column for column in columns]
         places = [column % self.tiles_per_strip for column in columns]
         if self.tiles_per_strip == 1:
             tile = self._decode_one(indices[0])
-            return Strip(self._filled(UNREADABLE), np.ones(width, bool)) if tile is None else Strip(tile)
+            return _unreadable(self.tile_size) if tile is None else Strip(tile)
         pixels = np.empty((height, self.tiles_per_strip, width, 3), np.uint8)
         damaged = np.zeros(self.tiles_per_strip, bool)
         if (tiles := self._decode_many(indices)) is not None:
@@ -57,34 +74,54 @@ class StripReader:
     def _decode_many(self, indices: list[int]) -> np.ndarray | None:
         """(tiles, height, width, 3), or None if any of them is damaged, missing or coded unlike the others."""
         assert self._decoder.many
+        if self._substitutes and any(index in self._substitutes.tiles for index in indices):
+            return None
         width, height = self.tile_size
         with suppress(ValueError):
-            if (tiles := self._decoder.many(self._read(indices))).shape == (len(indices) * height, width, 3):
+            if (tiles := self._decoder.many(self._page.read(indices))).shape == (len(indices) * height, width, 3):
                 return tiles.reshape(len(indices), height, width, 3)
         return None
 
     def _decode_one(self, index: int) -> np.ndarray | None:
-        page, (width, height) = self._page, self.tile_size
-        if not page.databytecounts[index]:  # never scanned
-            return self._filled(_WHITE)
-        segments = range(index, len(page.dataoffsets), self.rows * self.columns)[: self._planes]
-        stored = self._read(segments)
+        if self._substitutes and index in self._substitutes.tiles:
+            made = self._substitutes.make(index)
+            return None if made is None else cv2.resize(made, self.tile_size, interpolation=cv2.INTER_AREA)
+        if not self._page.lengths[0, index]:  # never scanned
+            return _filled(self.tile_size, _WHITE)
         try:
-            planes = [self._decoder.one(data, segment) for data, segment in zip(stored, segments, strict=True)]
+            tile = self._decoder.one(self._page.read([index]), index)
         except (ValueError, RuntimeError):
             return None
-        tile = planes[0] if len(planes) == 1 else np.dstack(planes)
-        rows_needed = min(height, self.page_size[1] - index // self.columns * height)  # the last may be short
+        width, height = self.tile_size
+        rows_needed = min(height, self.page_size[1] - index // self._page.columns * height)  # the last may be short
         return tile if rows_needed <= len(tile) <= height and tile.shape[1:] == (width, 3) else None
 
-    def _read(self, segments: Sequence[int]) -> list[bytes]:
-        """In one request if they lie close together, as a row's tiles usually do."""
-        spans = [(self._page.dataoffsets[segment], self._page.databytecounts[segment]) for segment in segments]
-        first, end = min(start for start, _ in spans), max(start + size for start, size in spans)
-        if end - first > 2 * sum(size for _, size in spans):
-            return [os.pread(self._file, size, start) for start, size in spans]
-        block = os.pread(self._file, end - first, first)
-        return [block[start - first : start - first + size] for start, size in spans]
 
-    def _filled(self, colour: tuple[int, int, int]) -> np.ndarray:
-        return np.broadcast_to(np.array(colour, np.uint8), (self.tile_size[1], self.tile_size[0], 3))
+class BlockReader:
+    """The strips of a level that a library decodes: one block each, so that no block is decoded twice."""
+
+    tiles_per_strip = 1
+
+    def __init__(self, read_block: Callable[[int, int, int, int], np.ndarray], size: Size, block: Size) -> None:
+        """`read_block` takes left, top, width and height, which lie within the level."""
+        self._read_block = read_block
+        self.page_size = size
+        self.tile_size = self.strip_size = block
+
+    def read(self, row: int, columns: Sequence[int]) -> Strip:
+        left = columns[0] * self.tile_size[0]
+        top = row * self.tile_size[1]
+        width = min(self.tile_size[0], self.page_size[0] - left)
+        height = min(self.tile_size[1], self.page_size[1] - top)
+        try:
+            return Strip(self._read_block(left, top, width, height))
+        except (ValueError, RuntimeError):
+            return _unreadable(self.tile_size)
+
+
+def _unreadable(size: Size) -> Strip:
+    return Strip(_filled(size, UNREADABLE), np.ones(size[0], bool))
+
+
+def _filled(size: Size, colour: tuple[int, int, int]) -> np.ndarray:
+    return np.broadcast_to(np.array(colour, np.uint8), (size[1], size[0], 3))

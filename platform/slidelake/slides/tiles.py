@@ -1,31 +1,21 @@
-"""The fast path: squares assembled from a TIFF's stored tiles, each tile decoded once."""
+"""The fast path: squares assembled from a file's stored tiles, each tile decoded once."""
 
-import os
 import threading
 from collections.abc import Iterator
 
 import numpy as np
-from tifffile import TiffPage
 
-from slidelake.slides import codecs
 from slidelake.slides.layer import Cutter
-from slidelake.slides.strips import Strip, StripReader
+from slidelake.slides.strips import Strip, Strips
 
 _LOCKS = 1024
 
 
-def tile_layers(page: TiffPage, downsample: float, *, trust_jfif: bool) -> list["TileLayer"]:
-    """The page at its own resolution, and at each that its codec can reduce it to."""
-    largest = int(np.argmax(page.databytecounts))
-    sample = os.pread(page.parent.filehandle.fileno(), 4096, page.dataoffsets[largest])
-    decoders = codecs.decoders(page, sample, trust_jfif=trust_jfif)
-    return [TileLayer(page, decoder, factor, downsample * factor) for factor, decoder in decoders.items()]
-
-
 class TileLayer:
-    def __init__(self, page: TiffPage, decoder: codecs.Decoder, factor: int, downsample: float) -> None:
-        self.downsample, self.reduced = downsample, factor > 1
-        self._strips = StripReader(page, decoder, factor)
+    def __init__(self, strips: Strips, downsample: float, *, reduced: bool = False) -> None:
+        self.downsample = downsample
+        self.reduced = reduced
+        self._strips = strips
 
     def cutter(self, corners: np.ndarray, side: int) -> Cutter:
         origins = np.rint(corners / self.downsample).astype(np.int64)
@@ -59,7 +49,7 @@ class TileLayer:
 class _StripCache:
     """Decodes a strip when the first square needs it, and lets go of it after the last."""
 
-    def __init__(self, strips: StripReader, origins: np.ndarray, side: int) -> None:
+    def __init__(self, strips: Strips, origins: np.ndarray, side: int) -> None:
         self._strips = strips
         self._needed = _count_squares(origins, side, strips.tile_size, strips.page_size) > 0
         self._uses = _count_squares(origins, side, strips.strip_size, strips.page_size).tolist()

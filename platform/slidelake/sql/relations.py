@@ -78,7 +78,7 @@ def _extractors(_: Connection, store: Store) -> pa.Table:
         {"extractor": text, "encoder": text, "dim": whole, "imported": pa.bool_(), "mpp": real, "patch_px": whole}
         | {"overlap": real, "tissue": text, "min_tissue": real, "min_region_mm2": real, "max_hole_mm2": real}
         | {"min_edges": real, "brightness": pa.bool_(), "stain": text, "precision": text, "weights_digest": text}
-        | {"patch_um": real, "relation": text}
+        | {"patch_um": real, "relation": text, "icc": pa.bool_()}
     )
     rows = []
     for extractor in store.extractors().values():
@@ -93,6 +93,7 @@ def _extractors(_: Connection, store: Store) -> pa.Table:
             row |= {
                 "encoder": extractor.record["extractor"]["encoder"]["name"],
                 "patch_um": row["mpp"] * row["patch_px"],
+                "icc": row.get("icc", False),
             }
         rows.append(row)
     return pa.Table.from_pylist(rows, schema)

@@ -12,7 +12,7 @@ SLIDES = pa.schema(
     | {"uri": _TEXT, "mpp": _REAL, "width": _LONG, "height": _LONG}
     | {"sample_type": _TEXT, "preparation": _TEXT, "site": _TEXT, "excluded": _TEXT}
     | {"mpp_source": _TEXT, "stamp": _TEXT, "digest": _TEXT, "revision": _LONG}
-    | {"whole_digest": _TEXT, "feature_folders": _TEXT}
+    | {"whole_digest": _TEXT, "feature_folders": _TEXT, "how_read": _TEXT}
 )
 FORMER_SLIDES = pa.schema(_SLIDE | {"revision": _LONG, "digest": _TEXT})
 PURGED = pa.schema(dict.fromkeys(["salt", "cohort_digest", "group", "digest", "caseless_digest"], _TEXT))

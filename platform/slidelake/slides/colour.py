@@ -1,0 +1,51 @@
+"""Colour conversions, and noticing pixels that were decoded in the wrong colour space."""
+
+import cv2
+import numpy as np
+
+_NEUTRAL = 128  # of Cb and Cr
+
+
+def from_ycbcr(pixels: np.ndarray) -> np.ndarray:
+    return cv2.cvtColor(pixels[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
+
+
+def on_white(rgba: np.ndarray, *, premultiplied: bool) -> np.ndarray:
+    """Unscanned areas are transparent; dropping the alpha channel would turn them black."""
+    alpha = rgba[..., 3:]
+    if alpha.min() == 255:
+        return rgba[..., :3]
+    covered = rgba[..., :3] * (1.0 if premultiplied else alpha / 255)
+    return np.minimum(np.rint(covered + (255 - alpha)), 255).astype(np.uint8)
+
+
+def looks_ycbcr(pixels: np.ndarray) -> bool:
+    """Whether pixels, (n, 3), hold a brightfield image as YCbCr. Shown as RGB, its glass is salmon and its tissue teal.
+
+    Glass is bright and has no colour. Where there is none, tissue varies far more in brightness than in colour,
+    while in RGB every stain varies in green.
+    """
+    luma = pixels[:, 0]
+    chroma = np.abs(pixels[:, 1:].astype(np.int16) - _NEUTRAL)
+    bright = np.percentile(luma, 95)
+    if bright >= 180 and np.median(chroma[luma >= bright], axis=0).max() <= 10:
+        return True
+    first, second, third = pixels.std(axis=0)
+    moderate = np.percentile(chroma, 99, axis=0).max() < 64
+    return bool(moderate and second < 0.5 * first and third < 0.75 * first)
+
+
+def looks_converted_twice(pixels: np.ndarray) -> bool:
+    """Whether RGB pixels, (n, 3), were taken for YCbCr. That drives red and blue to their limit: glass is magenta."""
+    red, green, blue = pixels.T
+    magenta = (red >= 253) & (blue >= 253) & (green < 200)
+    return bool(magenta.mean() > 0.1 and _share_above(pixels, 200) < 0.005)
+
+
+def looks_dark(pixels: np.ndarray) -> bool:
+    """Whether pixels, (n, 3), show a black background and no glass, as fluorescence does."""
+    return bool(np.percentile(pixels.max(axis=1), 25) < 40 and _share_above(pixels, 150) < 0.005)
+
+
+def _share_above(pixels: np.ndarray, level: int) -> float:
+    return float((pixels.min(axis=1) > level).mean())

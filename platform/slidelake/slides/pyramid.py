@@ -1,0 +1,90 @@
+"""Making a pyramid's layers from its stored levels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from slidelake.slides import samples
+from slidelake.slides.codecs import Coding
+from slidelake.slides.gaps import Gaps
+from slidelake.slides.image import Pyramid
+from slidelake.slides.layer import Layer, Size
+from slidelake.slides.page import Page
+from slidelake.slides.strips import StripReader, Substitutes
+from slidelake.slides.tiles import TileLayer
+
+_ROUNDING_PX = 1.5  # by which a level may differ from its exact size
+_SMALLEST_TILE = 16
+_MOST_COMPARED = 16  # a level is compared with one at most this much finer
+
+
+class Level(NamedTuple):
+    page: Page
+    coding: Coding
+    stated_downsample: float | None = None
+
+    def layers(self, downsample: float, substitutes: Substitutes | None = None) -> list[Layer]:
+        """The level at its own resolution, and then at each that its codec can reduce it to."""
+        return [
+            TileLayer(StripReader(self.page, decoder, factor, substitutes), downsample * factor, reduced=factor > 1)
+            for factor, decoder in self.coding.decoders.items()
+        ]
+
+
+def build_pyramid(levels: Sequence[Level], *, mend_gaps: bool = False) -> Pyramid:
+    """`mend_gaps` is for Aperio's files: see `Gaps`."""
+    base, *coarser = sorted(levels, key=lambda level: -level.page.size[0] * level.page.size[1])
+    layers = base.layers(1.0)
+    corrections = [level.coding.correction for level in levels if level.coding.correction]
+    gaps = Gaps.of_base(base.page, layers[0]) if mend_gaps else None
+    for level in coarser:
+        downsample = _padded_downsample(base.page.size, level, layers)
+        if downsample is None:
+            downsample = size_ratio(base.page.size, level.page.size)
+        else:
+            corrections.append("padded pyramid levels")
+        substitutes = gaps.substitutes(level.page, downsample) if gaps else None
+        own = level.layers(downsample, substitutes)
+        gaps = gaps.of_coarser(level.page, own[0]) if gaps else None
+        layers = own + layers
+    return Pyramid(layers, list(dict.fromkeys(corrections)))
+
+
+def size_ratio(base: Size, level: Size) -> float:
+    """The downsample of a level that is not padded, as OpenSlide takes it."""
+    return (base[0] / level[0] + base[1] / level[1]) / 2
+
+
+def nearly_whole(downsample: float) -> float:
+    """Stated scales are rounded, and so are the sizes of levels."""
+    return float(round(downsample)) if abs(round(downsample) / downsample - 1) < 0.01 else downsample
+
+
+def is_padded(base: Size, level: Size, downsample: float) -> bool:
+    """Whether a level is larger than `downsample` makes it."""
+    spare = [stored - whole / downsample for whole, stored in zip(base, level, strict=True)]
+    return min(spare) > -_ROUNDING_PX and max(spare) > _ROUNDING_PX
+
+
+def _padded_downsample(base: Size, level: Level, finer: Sequence[Layer]) -> float | None:
+    """The true downsample of a level that is padded to whole tiles, whose size therefore does not give it."""
+    size = level.page.size
+    if level.stated_downsample:
+        stated = nearly_whole(level.stated_downsample)
+        return stated if is_padded(base, size, stated) else None
+    if size[0] % _SMALLEST_TILE or size[1] % _SMALLEST_TILE:
+        return None
+    ratio = size_ratio(base, size)
+    previous = max(layer.downsample for layer in finer if not layer.reduced)
+    powers = [float(2**power) for power in range(1, 13) if previous < 2**power <= previous * _MOST_COMPARED]
+    fitting = [power for power in powers if all(whole / power - 1 < own for whole, own in zip(base, size, strict=True))]
+    if not fitting or not is_padded(base, size, fitting[0]):
+        return None
+    # The level may be padded, or have an unusual downsample. Its pixels tell.
+    own = level.layers(1.0)
+
+    def likeness(downsample: float) -> float:
+        shown = (min(size[0], int(base[0] / downsample)), min(size[1], int(base[1] / downsample)))
+        return samples.likeness(finer, own, (0, 0, *shown), downsample) if min(shown) else 0.0
+
+    best = max([*fitting[:3], ratio], key=likeness)
+    return None if best == ratio else best

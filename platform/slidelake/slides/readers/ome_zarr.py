@@ -1,0 +1,101 @@
+"""OME-Zarr up to version 0.5, through the optional zarr: one image, or the several that bioformats2raw writes."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slidelake.errors import SlideError
+from slidelake.slides import scale
+from slidelake.slides.image import Image, Pyramid
+from slidelake.slides.layer import Layer, Size
+from slidelake.slides.pyramid import is_padded, nearly_whole, size_ratio
+from slidelake.slides.readers.channels import Channel, rgb_order
+from slidelake.slides.readers.refusal import import_extra, too_large
+from slidelake.slides.strips import BlockReader
+from slidelake.slides.tiles import TileLayer
+
+_SMALLEST_BLOCK = 512
+_LARGEST_BLOCK_PX = 179_000_000
+# Version 2 of Zarr may name any codec that is installed, and `pickle` would run code from the file.
+_SAFE_CODECS = {"blosc", "zstd", "zlib", "gzip", "lz4", "lzma", "bz2", "delta", "shuffle", "crc32", "crc32c"}
+
+
+def open_ome_zarr(path: Path) -> list[Image]:
+    zarr = import_extra("zarr", "it is an OME-Zarr slide")
+    root = zarr.open_group(zarr.storage.LocalStore(path, read_only=True), mode="r")
+    groups = [root]
+    if "multiscales" not in _metadata(root):
+        numbers = sorted((entry.name for entry in path.iterdir() if entry.name.isdecimal()), key=int)
+        groups = [root[number] for number in numbers]
+    if not (groups := [group for group in groups if "multiscales" in _metadata(group)]):
+        raise SlideError("it is Zarr, but holds no OME-Zarr image of a slide. Convert the slide with bioformats2raw")
+    return [_image(group, number) for number, group in enumerate(groups, 1)]
+
+
+def _metadata(group: Any) -> dict[str, Any]:
+    return dict(group.attrs.get("ome", group.attrs))
+
+
+def _image(group: Any, number: int) -> Image:
+    metadata = _metadata(group)
+    multiscale = metadata["multiscales"][0]
+    described = [axis if isinstance(axis, dict) else {"name": axis} for axis in multiscale.get("axes", "tczyx")]
+    axes = ["c" if axis.get("type") == "channel" else axis["name"].lower() for axis in described]
+    arrays = [group[dataset["path"]] for dataset in multiscale["datasets"]]
+    steps = [_scales(dataset, len(axes)) * _scales(multiscale, len(axes)) for dataset in multiscale["datasets"]]
+    x, y = axes.index("x"), axes.index("y")
+    stated = scale.as_stated(*(scale.in_microns(float(steps[0][at]), described[at].get("unit", "")) for at in (x, y)))
+    name = multiscale.get("name") or f"image {number}"
+    lengths = dict(zip(axes, arrays[0].shape, strict=True))
+    size = (lengths["x"], lengths["y"])
+    shown = metadata.get("omero", {}).get("channels", [])
+    order = rgb_order([Channel(channel.get("label") or "", channel.get("color") or "") for channel in shown])
+    if arrays[0].dtype != np.uint8 or lengths.get("c") != 3 or order is None:
+        return Image(name, size, stated, [])
+    # A level that has fewer focal planes than the first is reduced in depth too, and mixes them.
+    levels = [
+        (array, float(step[x] / steps[0][x]))
+        for array, step in zip(arrays, steps, strict=True)
+        if "z" not in axes or array.shape[axes.index("z")] == lengths["z"]
+    ]
+    planes = [
+        Pyramid([_layer(array, axes, order, z, size, downsample) for array, downsample in levels])
+        for z in range(lengths.get("z", 1))
+    ]
+    notes = [f"the first of {lengths['t']} times"] if lengths.get("t", 1) > 1 else []
+    return Image(name, size, stated, planes, notes=notes)
+
+
+def _scales(described: dict[str, Any], axes: int) -> np.ndarray:
+    transforms = described.get("coordinateTransformations", [])
+    return np.array(next((step["scale"] for step in transforms if step["type"] == "scale"), [1.0] * axes), float)
+
+
+def _layer(array: Any, axes: Sequence[str], order: list[int], z: int, base: Size, stated: float) -> Layer:
+    if array.metadata.zarr_format == 2:
+        for codec in (*array.filters, *array.compressors):
+            if codec.codec_id not in _SAFE_CODECS:
+                raise SlideError(f"its Zarr codec, {codec.codec_id}, is not read. Convert it again with Blosc or Zstd")
+    x, y = axes.index("x"), axes.index("y")
+    size = (array.shape[x], array.shape[y])
+    width, height = (-(-_SMALLEST_BLOCK // array.chunks[at]) * array.chunks[at] for at in (x, y))
+    if width * height > _LARGEST_BLOCK_PX:
+        raise too_large()
+    stated = nearly_whole(stated)
+    downsample = stated if is_padded(base, size, stated) else size_ratio(base, size)
+    return TileLayer(BlockReader(functools.partial(_read, array, axes, order, z), size, (width, height)), downsample)
+
+
+def _read(
+    array: Any, axes: Sequence[str], order: list[int], z: int, left: int, top: int, width: int, height: int
+) -> np.ndarray:
+    spans = {"x": slice(left, left + width), "y": slice(top, top + height), "c": slice(None)}
+    block = array[tuple(spans.get(axis, z if axis == "z" else 0) for axis in axes)]
+    kept = [axis for axis in axes if axis in spans]
+    planes = block.transpose([kept.index(axis) for axis in "cyx"])
+    if not planes.any():  # chunks that were never scanned are not stored, and read as black
+        return np.full((height, width, 3), 255, np.uint8)
+    return np.dstack([planes[channel] for channel in order])

@@ -1,0 +1,27 @@
+"""PNG, JPEG and other plain pictures, which are read whole when their first pixel is needed."""
+
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import openslide
+import PIL.Image
+
+from slidelake.slides.image import Image, Pyramid, not_brightfield
+from slidelake.slides.readers.refusal import refusing
+from slidelake.slides.regions import RegionLayer
+
+
+def open_picture(path: Path, resources: ExitStack) -> list[Image]:
+    picture = resources.enter_context(PIL.Image.open(path))
+    lock = threading.Lock()
+    if picture.mode not in ("RGB", "RGBA", "P"):
+        raise not_brightfield()
+
+    def loaded() -> openslide.ImageSlide:
+        with lock, refusing():
+            picture.load()
+        return openslide.ImageSlide(picture)
+
+    plane = Pyramid([RegionLayer(loaded, 0, 1.0)])
+    return [Image("image 1", picture.size, None, [plane], lambda: picture.info.get("icc_profile"))]

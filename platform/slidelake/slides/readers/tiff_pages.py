@@ -1,0 +1,109 @@
+"""A TIFF's pages as levels of a pyramid, and its resolution tags."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, RESUNIT, TIFF, TiffFrame, TiffPage
+
+from slidelake.errors import SlideError
+from slidelake.slides import codecs, colour, jpeg, scale
+from slidelake.slides.layer import Size
+from slidelake.slides.page import Page, bytes_of
+from slidelake.slides.pyramid import Level
+from slidelake.slides.readers.refusal import too_large
+
+_APERIO_YCBCR = 33003
+_JPEG2000 = (_APERIO_YCBCR, 33004, 33005, 34712)
+_MICRONS_PER_UNIT = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3, RESUNIT.MICROMETER: 1}
+_IMAGEJ_UNIT = re.compile(r"^ImageJ=.*^unit=(\S+)", re.MULTILINE | re.DOTALL)
+_ICC_PROFILE = 34675
+
+
+def size_of(page: TiffPage) -> Size:
+    return page.imagewidth, page.imagelength
+
+
+def is_rgb(page: TiffPage) -> bool:
+    """With or without an alpha channel."""
+    compressed = page.compression in (COMPRESSION.JPEG, *_JPEG2000)
+    colours = page.photometric == PHOTOMETRIC.RGB or (compressed and page.photometric == PHOTOMETRIC.YCBCR)
+    return colours and page.bitspersample == 8 and page.dtype == np.uint8 and page.samplesperpixel in (3, 4)
+
+
+def is_aperio(page: TiffPage) -> bool:
+    """By OpenSlide's rule, which is wider than tifffile's."""
+    return page.parent.pages.first.description.startswith("Aperio")
+
+
+def icc_profile(page: TiffPage) -> bytes | None:
+    return page.tags.valueof(_ICC_PROFILE)
+
+
+def tagged_mpp(page: TiffPage) -> scale.Stated:
+    unit = _MICRONS_PER_UNIT.get(RESUNIT(page.resolutionunit), 0)
+    if imagej := _IMAGEJ_UNIT.match(page.description):  # ImageJ names its unit in the description
+        unit = scale.in_microns(1, imagej[1].replace("\\u00B5", "µ"))
+    tags = [page.tags.valueof(name, (0, 0)) for name in ("XResolution", "YResolution")]
+    return scale.as_stated(*(unit * length / pixels if pixels else None for pixels, length in tags))
+
+
+def tiff_level(channels: Sequence[TiffPage | TiffFrame], *, depth: int = 0) -> Level:
+    """A level from one RGB page, or from a page for each of red, green and blue. `depth` is a plane within the page."""
+    layout = channels[0].keyframe
+    assert layout
+    page = _storage(channels, layout, depth)
+    if layout.samplesperpixel == 3 and layout.planarconfig == PLANARCONFIG.CONTIG:
+        ycbcr = layout.photometric == PHOTOMETRIC.YCBCR
+        if layout.compression == COMPRESSION.JPEG:
+            # Bio-Formats writes plain JPEGs, and tags them RGB.
+            ycbcr |= layout.parent.is_ome and jpeg.has_jfif(page.header())
+            return _level(page, layout, codecs.jpeg_coding(page, tagged_ycbcr=ycbcr, tables=channels[0].jpegtables))
+        if layout.compression in _JPEG2000:
+            # To Aperio this number means YCbCr. Bio-Formats gives it to any JPEG 2000.
+            doubtful = layout.compression == _APERIO_YCBCR and not is_aperio(layout)
+            ycbcr |= layout.compression == _APERIO_YCBCR
+            return _level(page, layout, codecs.jpeg2000_coding(page, tagged_ycbcr=ycbcr, doubtful=doubtful))
+    return Level(page, codecs.Coding({1: _any_codec(channels, layout)}))
+
+
+def _level(page: Page, layout: TiffPage, coding: codecs.Coding) -> Level:
+    """The last strip of a page that is not tiled may be short, and could then not be reduced alike."""
+    return Level(page, coding if layout.is_tiled else coding._replace(decoders={1: coding.decoders[1]}))
+
+
+def _storage(channels: Sequence[TiffPage | TiffFrame], layout: TiffPage, depth: int) -> Page:
+    width, height = size_of(layout)
+    tile = (layout.tilewidth, layout.tilelength) if layout.is_tiled else (width, min(height, layout.rowsperstrip))
+    if tile[0] * tile[1] > 2 * (Image.MAX_IMAGE_PIXELS or math.inf):
+        raise too_large()
+    samples = layout.samplesperpixel if layout.planarconfig == PLANARCONFIG.SEPARATE else 1
+    shape = (samples, layout.imagedepth, -(-width // tile[0]) * -(-height // tile[1]))
+
+    def table(values: Sequence[int]) -> np.ndarray:
+        return np.array(values[: math.prod(shape)], np.int64).reshape(shape)[:, depth]
+
+    offsets = np.concatenate([table(channel.dataoffsets) for channel in channels])
+    lengths = np.concatenate([table(channel.databytecounts) for channel in channels])
+    return Page((width, height), tile, offsets, lengths, bytes_of(layout.parent.filehandle.fileno()))
+
+
+def _any_codec(channels: Sequence[TiffPage | TiffFrame], layout: TiffPage) -> codecs.Decoder:
+    if layout.compression not in TIFF.DECOMPRESSORS:
+        name = getattr(layout.compression, "name", layout.compression)
+        raise SlideError(f"its TIFF compression, {name}, cannot be decoded. Export it with JPEG or LZW compression")
+    decode_part = layout.decode
+    alpha = layout.extrasamples[0] if layout.extrasamples else EXTRASAMPLE.UNSPECIFIED
+
+    def decode(parts: list[bytes], index: int) -> np.ndarray:
+        tables = (channels[number % len(channels)].jpegtables for number in range(len(parts)))
+        decoded = [decode_part(part, index, jpegtables=own)[0] for part, own in zip(parts, tables, strict=True)]
+        planes = [np.asarray(plane)[0] for plane in decoded]
+        tile = planes[0] if len(planes) == 1 else np.dstack(planes)
+        if alpha == EXTRASAMPLE.UNSPECIFIED:
+            return tile[..., :3]
+        return colour.on_white(tile, premultiplied=alpha == EXTRASAMPLE.ASSOCALPHA)
+
+    return codecs.Decoder(decode)

@@ -1,0 +1,85 @@
+"""Judging an image from a few small squares of it, at a cost that does not grow with its size."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from slidelake.slides.layer import Bounds, Layer, fine_enough
+
+_GRID = 8
+_GRID_SIDE = 128
+_PLACES = 6
+_SIDE = 256
+_COMPARED_SIDE = 32
+
+
+def spread_squares(layer: Layer, bounds: Bounds, across: int) -> tuple[np.ndarray, np.ndarray]:
+    """The level-0 corners and the pixels of the intact squares in the middle of `across` × `across` cells."""
+    cell = np.array(bounds[2:]) / across
+    side = int(np.clip(cell.min() / layer.downsample, 1, _GRID_SIDE))
+    cells = np.mgrid[:across, :across].reshape(2, -1).T[:, ::-1]
+    corners = bounds[:2] + np.maximum((cells + 0.5) * cell - side * layer.downsample / 2, 0).astype(np.int64)
+    squares, intact = layer.cutter(corners, side)(slice(None))
+    return corners[intact], squares[intact]
+
+
+def survey(layers: Sequence[Layer], bounds: Bounds) -> tuple[Layer, np.ndarray, np.ndarray]:
+    """A coarse layer, and squares from all over it."""
+    layer = fine_enough(layers, max(bounds[2:]) / (_GRID * _GRID_SIDE))[0]
+    return layer, *spread_squares(layer, bounds, _GRID)
+
+
+def busy_corners(layers: Sequence[Layer], bounds: Bounds) -> tuple[np.ndarray, int]:
+    """The corners of a few level-0 squares that show much detail, and their side."""
+    layer, corners, squares = survey(layers, bounds)
+    detail = np.array([cv2.blur(_detail(square), (9, 9)) for square in squares]).reshape(squares.shape[:3])
+    side = min(_SIDE, *bounds[2:])
+    busiest = np.argsort(-detail.max(axis=(1, 2), initial=0), kind="stable")[:_PLACES]
+    peaks = np.array([cv2.minMaxLoc(detail[number])[3] for number in busiest]).reshape(-1, 2)
+    centred = corners[busiest] + np.rint(peaks * layer.downsample).astype(np.int64) - side // 2
+    return np.clip(centred, bounds[:2], np.add(bounds[:2], bounds[2:]) - side), side
+
+
+def sharpest(planes: Sequence[Sequence[Layer]], bounds: Bounds) -> int:
+    """Which of an image's focal planes shows the most fine detail."""
+    if len(planes) == 1:
+        return 0
+    # A plane may be blank, or too blurred to show where the tissue is: look where either of two has detail.
+    found = [busy_corners(planes[number], bounds) for number in (0, len(planes) // 2)]
+    corners = np.concatenate([corners for corners, _ in found])
+    side = found[0][1]
+
+    def sharpness(layers: Sequence[Layer]) -> float:
+        squares, intact = fine_enough(layers, 1)[0].cutter(corners, side)(slice(None))
+        return sum(float(_detail(square).mean()) for square in squares[intact])
+
+    return int(np.argmax([sharpness(layers) for layers in planes]))
+
+
+def likeness(large: Sequence[Layer], small: Sequence[Layer], small_bounds: Bounds, ratio: float) -> float:
+    """The correlation of two images, if a pixel of the small one stands for `ratio` pixels of the large one."""
+    corners, side = busy_corners(small, small_bounds)
+    first = _thumbnails(small, corners, side)
+    second = _thumbnails(large, np.rint(corners * ratio).astype(np.int64), side * ratio)
+    return float((first * second).sum() / max(np.sqrt((first**2).sum() * (second**2).sum()), 1))
+
+
+def _thumbnails(layers: Sequence[Layer], corners: np.ndarray, extent: float) -> np.ndarray:
+    """Grey, and less their means."""
+    layer = fine_enough(layers, extent / _COMPARED_SIDE / 2)[0]
+    cut = layer.cutter(corners, max(1, round(extent / layer.downsample)))
+    thumbnails = np.zeros((len(corners), _COMPARED_SIDE, _COMPARED_SIDE))
+    for number in range(len(corners)):
+        (square,), _ = cut(slice(number, number + 1))
+        thumbnails[number] = cv2.resize(_grey(square), thumbnails.shape[1:], interpolation=cv2.INTER_AREA)
+    return thumbnails - thumbnails.mean(axis=(1, 2), keepdims=True)
+
+
+def _detail(square: np.ndarray) -> np.ndarray:
+    """The squared Laplacian, after a blur that keeps noise and JPEG's blocks from passing for focus."""
+    return cv2.Laplacian(cv2.GaussianBlur(_grey(square).astype(np.float32), (0, 0), 1.2), cv2.CV_32F) ** 2
+
+
+def _grey(square: np.ndarray) -> np.ndarray:
+    return cv2.cvtColor(square, cv2.COLOR_RGB2GRAY)
