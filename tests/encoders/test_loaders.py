@@ -3,6 +3,7 @@
 import re
 from unittest import mock
 
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
@@ -29,6 +30,7 @@ TIMM_VITS = {
         "vit_giant_patch14_224",
         LS | SWIGLU | DYNAMIC | {"mlp_ratio": 5.33334, "reg_tokens": 8, "no_embed_class": True},
     ),
+    "virchow": ("vit_huge_patch14_224", LS | SWIGLU | {"mlp_ratio": 5.3375, "global_pool": ""}),
     "virchow2": ("vit_huge_patch14_224", LS | SWIGLU | {"mlp_ratio": 5.3375, "reg_tokens": 4, "global_pool": ""}),
     "gpfm": ("vit_large_patch14_dinov2", LS),
     "h-optimus-0": ("vit_giant_patch14_reg4_dinov2", LS | {"global_pool": "token"}),
@@ -67,21 +69,41 @@ def saved(content, folder, name):
 
 @torch.inference_mode()
 @mock.patch("slidelake.onednn._FEWEST_PRODUCTS", 0)  # or these shrunken layers would not reach oneDNN
-def assert_same_vectors(name, checkpoint, shrink, reference):
+def our_vectors(name, checkpoint, shrink, images):
     encoder = ENCODERS[name]
     encoder = encoder.model_copy(update={"options": encoder.options | shrink, "weights": checkpoint})
     weights = load_weights(encoder)
     network = build_network(encoder, {key: torch.from_numpy(array) for key, array in weights.arrays.items()})
     take_shortcuts(network)
     use_onednn(network)
-    images = torch.randn(2, 3, encoder.input_px, encoder.input_px)
+    vectors = network(images)
+    assert vectors.shape == (len(images), weights.dim)
+    return vectors
+
+
+@torch.inference_mode()
+def assert_same_vectors(name, checkpoint, shrink, reference):
+    images = torch.randn(2, 3, ENCODERS[name].input_px, ENCODERS[name].input_px)
     expected = reference(images)
-    assert expected.shape == (2, weights.dim)
-    torch.testing.assert_close(network(images), expected, rtol=1e-4, atol=1e-4 * expected.abs().max().item())
+    found = our_vectors(name, checkpoint, shrink, images)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4 * expected.abs().max().item())
+
+
+def assert_same_readouts(name, checkpoint, tokens_of, first_patch):
+    """The class token with the mean of the patches' tokens, and as `NAME-cls` without it."""
+
+    def joined(images):
+        tokens = tokens_of(images)
+        return torch.cat([tokens[:, 0], tokens[:, first_patch:].mean(1)], dim=1)
+
+    assert_same_vectors(name, checkpoint, SMALL_VIT, joined)
+    assert_same_vectors(f"{name}-cls", checkpoint, SMALL_VIT, lambda images: tokens_of(images)[:, 0])
 
 
 def test_every_encoder_is_covered_here():
-    assert {*TIMM_VITS, *TRANSFORMERS, "conch", "ctranspath", "retccl", "resnet18", "resnet50"} == set(ENCODERS)
+    variants = {"virchow-cls", "virchow2-cls", "midnight-cls"}
+    others = {"conch", "conch-v1.5", "ctranspath", "retccl", "resnet18", "resnet50"}
+    assert {*TIMM_VITS, *TRANSFORMERS, *variants, *others} == set(ENCODERS)
 
 
 @pytest.mark.parametrize("name", ENCODERS)
@@ -96,13 +118,11 @@ def test_the_full_network_has_the_published_size(name):
 def test_timm_transformers(tmp_path, name):
     architecture, options = TIMM_VITS[name]
     model = stirred(timm.create_model(architecture, num_classes=0, **options | SMALL_VIT))
-
-    def virchow2(images):
-        tokens = model(images)
-        return torch.cat([tokens[:, 0], tokens[:, 5:].mean(1)], dim=1)
-
     checkpoint = saved(model.state_dict(), tmp_path, name)
-    assert_same_vectors(name, checkpoint, SMALL_VIT, virchow2 if name == "virchow2" else model)
+    if first_patch := {"virchow": 1, "virchow2": 5}.get(name):
+        assert_same_readouts(name, checkpoint, model, first_patch)
+    else:
+        assert_same_vectors(name, checkpoint, SMALL_VIT, model)
 
 
 def test_gpfms_training_checkpoint(tmp_path):
@@ -123,12 +143,11 @@ def test_checkpoints_of_the_transformers_library(tmp_path, name):
     )
     model = stirred(getattr(transformers, f"{family}Model")(config))
     model.save_pretrained(tmp_path)
-
-    def reference(images):
-        tokens = model(images).last_hidden_state
-        return torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], dim=1) if name == "midnight" else tokens[:, 0]
-
-    assert_same_vectors(name, tmp_path / "model.safetensors", SMALL_VIT, reference)
+    checkpoint = tmp_path / "model.safetensors"
+    if name == "midnight":
+        assert_same_readouts(name, checkpoint, lambda images: model(images).last_hidden_state, first_patch=1)
+    else:
+        assert_same_vectors(name, checkpoint, SMALL_VIT, lambda images: model(images).last_hidden_state[:, 0])
 
 
 @pytest.mark.parametrize("name", ["retccl", "resnet18", "resnet50"])
@@ -156,6 +175,35 @@ def test_conch(tmp_path):
 
     checkpoint = saved({"state_dict": state | {"module.text.cls_emb": torch.ones(3)}}, tmp_path, "conch")
     assert_same_vectors("conch", checkpoint, SMALL_VIT, reference)
+
+
+def conch_v15_case(positions):
+    """A checkpoint with the published names, and an image. NumPy's legacy generator never changes its numbers."""
+    trunk = timm.create_model("vit_large_patch16_224", num_classes=0, init_values=1.0, **SMALL_VIT)
+    pool = {"query": (1, 768), "to_q.weight": (768, 768), "to_kv.weight": (1536, 48), "to_out.weight": (768, 768)}
+    shapes = {f"trunk.{key}": value.shape for key, value in trunk.state_dict().items()}
+    shapes |= {f"attn_pool_contrast.{key}": shape for key, shape in pool.items()}
+    for norm, width in [("attn_pool_contrast.ln_q", 768), ("attn_pool_contrast.ln_k", 48), ("ln_contrast", 768)]:
+        shapes |= {f"{norm}.weight": (width,), f"{norm}.bias": (width,)}
+    random = np.random.RandomState(0)
+    state = {key: random.uniform(-0.2, 0.2, shape) + (len(shape) == 1) for key, shape in sorted(shapes.items())}
+    state["trunk.pos_embed"] = random.uniform(-9, 9, (1, positions, 48))
+    image = torch.tensor(random.uniform(-1, 1, (1, 3, 448, 448))).float()
+    return {key: torch.tensor(values).float() for key, values in state.items()}, image
+
+
+@pytest.mark.parametrize(
+    ("positions", "expected"),
+    [
+        (197, [1.73759, -0.41408, 0.54897, 1.7226, 0.68227, 0.90474]),
+        (785, [1.95211, -0.81233, 0.52979, 1.58972, 0.22639, 1.38745]),
+    ],
+)
+def test_conch_v15_gives_what_trident_gave_for_the_same_checkpoint(tmp_path, positions, expected):
+    """Every 128th value from TRIDENT's own tower (commit a91fa84), shrunk alike. It stretches positions unlike timm."""
+    state, image = conch_v15_case(positions)
+    found = our_vectors("conch-v1.5", saved(state, tmp_path, "conch-v1.5"), SMALL_VIT, image)
+    assert found[0, ::128].tolist() == pytest.approx(expected, abs=1e-4)
 
 
 def test_ctranspath(tmp_path):

@@ -97,7 +97,7 @@ def test_weights_that_are_not_on_the_hub_are_asked_for():
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("virchow", "Did you mean 'virchow2'"), ("timm:nothing", "timm has no"), ("timm:resnet18.x", "timm has no")],
+    [("virchov2", "Did you mean 'virchow2'"), ("timm:nothing", "timm has no"), ("timm:resnet18.x", "timm has no")],
 )
 def test_unknown_encoders(name, message):
     with pytest.raises(InputError, match=message):
@@ -122,5 +122,5 @@ def test_any_timm_model_has_its_own_statistics_and_weights():
 
 def test_the_listing_shows_size_dimension_and_licence(cli):
     listing = cli("encoders").out
-    (row,) = [line for line in listing.splitlines() if line.strip(" │").startswith("virchow2")]
+    (row,) = [line for line in listing.splitlines() if line.strip(" │").startswith("virchow2 ")]
     assert all(fact in row for fact in ("631", "560", "CC-BY-NC-ND"))

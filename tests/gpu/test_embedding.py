@@ -33,6 +33,7 @@ KINDS = {
     "gated, of odd width, with the mean token": shrunk("virchow2", mlp_ratio=5.34375),
     "cropped": shrunk("prov-gigapath", mlp_ratio=4),
     "attention pooling": shrunk("conch"),
+    "attention pooling without biases": shrunk("conch-v1.5"),
     "resnet": Encoder(name="resnet", architecture="test_resnet", input_px=64),
     "swin": ENCODERS["ctranspath"].model_copy(
         update={

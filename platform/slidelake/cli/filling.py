@@ -73,9 +73,16 @@ def encoders() -> None:
     from slidelake.encoders.catalogue import ENCODERS
 
     rows = [
-        {"encoder": it.name, "million parameters": it.million_parameters, "dim": it.dim, "licence": it.licence}
-        | {"weights": it.download or f"{it.hub}{' (gated)' * it.gated}"}
-        for it in ENCODERS.values()
+        {
+            "encoder": encoder.name,
+            "million parameters": encoder.million_parameters,
+            "dim": encoder.dim,
+            "patch_px": encoder.patch_px,
+            "mpp": encoder.mpp,
+            "licence": encoder.licence,
+            "weights": encoder.download or f"{encoder.hub}{' (gated)' * encoder.gated}",
+        }
+        for encoder in ENCODERS.values()
     ]
     write(pa.Table.from_pylist(rows))
 

@@ -40,6 +40,7 @@ _RECORDS = [
     ),
     Encoder(
         name="retccl", architecture="resnet50", download="best_ckpt.pth from github.com/Xiyue-Wang/RetCCL",
+        mpp=1.0, input_px=256, input_sizes=(256, 224),  # its makers feed it 256 px, and the HRD paper 224
         licence="GPL-3.0, non-commercial", million_parameters=23.5, dim=2048, pretrained_on=_TCGA,
     ),
     Encoder(
@@ -47,6 +48,11 @@ _RECORDS = [
         hub="MahmoodLab/CONCH", file=_BIN, gated=True, input_px=448, patch_px=512, interpolation="bicubic",
         mean=(0.48145466, 0.4578275, 0.40821073), std=(0.26862954, 0.26130258, 0.27577711),
         licence=_NC_ND, million_parameters=87.6, dim=512,
+    ),
+    Encoder(
+        name="conch-v1.5", architecture="vit_large_patch16_224", options={"img_size": 448, "init_values": 1.0},
+        layout="conch-v1.5", hub="MahmoodLab/conchv1_5", file="pytorch_model_vision.bin", gated=True,
+        input_px=448, patch_px=512, licence=_NC_ND, million_parameters=307, dim=768,
     ),
     Encoder(
         name="gpfm", architecture="vit_large_patch14_dinov2", options=_LAYER_SCALE,
@@ -66,6 +72,12 @@ _RECORDS = [
         },
         hub="MahmoodLab/UNI2-h", file=_BIN, gated=True,
         licence=_NC_ND, million_parameters=681, dim=1536,
+    ),
+    Encoder(
+        name="virchow", architecture="vit_huge_patch14_224",
+        options=_LAYER_SCALE | {"mlp_ratio": 5.3375, "global_pool": "", "swiglu": True},
+        hub="paige-ai/Virchow", file=_BIN, gated=True, pooling="cls+mean", interpolation="bicubic",
+        patch_px=224, licence=_APACHE, million_parameters=631, dim=2560,
     ),
     Encoder(
         name="virchow2", architecture="vit_huge_patch14_224",
@@ -129,13 +141,27 @@ _RECORDS = [
     ),
     Encoder(
         name="ctranspath", architecture="swin_tiny_patch4_window7_224", layout="ctranspath",
-        download="ctranspath.pth from github.com/Xiyue-Wang/TransPath",
+        download="ctranspath.pth from github.com/Xiyue-Wang/TransPath", mpp=1.0,
         licence="GPL-3.0, non-commercial", million_parameters=27.5, dim=768, pretrained_on=_TCGA,
     ),
 ]
 # fmt: on
 
-ENCODERS = {encoder.name: encoder for encoder in _RECORDS}
+
+def _with_variants(encoder: Encoder) -> list[Encoder]:
+    """An encoder that adds the mean of its other tokens to the class token also comes without it, as `NAME-cls`."""
+    if encoder.pooling != "cls+mean" or not encoder.dim:
+        return [encoder]
+    class_token_only = {
+        "name": f"{encoder.name}-cls",
+        "options": encoder.options | {"global_pool": "token"},
+        "pooling": "model",
+        "dim": encoder.dim // 2,
+    }
+    return [encoder, encoder.model_copy(update=class_token_only)]
+
+
+ENCODERS = {encoder.name: encoder for record in _RECORDS for encoder in _with_variants(record)}
 
 
 def find_encoder(name: str) -> Encoder:

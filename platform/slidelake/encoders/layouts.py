@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
+from torch.nn import functional as F
 
 State = dict[str, Tensor]
+
+_CONCH_V15_GRID = 14  # tokens along the side of a 224 px image
 
 _TRANSFORMERS_NAMES = [
     (r"^(vit|dinov2)\.", ""),
@@ -29,6 +32,8 @@ _TRANSFORMERS_NAMES = [
 def translate(state: State, layout: str, trunk: Any) -> State:
     state = {name.removeprefix("module."): tensor for name, tensor in state.items()}
     if layout == "conch":
+        state = _conch(_below("visual.", state))
+    elif layout == "conch-v1.5":
         state = _conch(state)
     else:
         state = {"timm": _timm, "transformers": _transformers, "ctranspath": _ctranspath}[layout](state)
@@ -69,8 +74,7 @@ def _ctranspath(state: State) -> State:
     }
 
 
-def _conch(state: State) -> State:
-    visual = _below("visual.", state)
+def _conch(visual: State) -> State:
     kept = {name: tensor for name, tensor in visual.items() if name.startswith(("trunk.", "ln_contrast."))}
     return kept | _below("attn_pool_contrast.", visual)
 
@@ -81,6 +85,8 @@ def _below(prefix: str, state: State) -> State:
 
 def _fit_positions(positions: Tensor, layout: str, trunk: Any) -> Tensor:
     """Resample a position table trained at another image size, the way that its own library does."""
+    if layout == "conch-v1.5":
+        return _conch_v15_positions(positions, trunk.patch_embed.grid_size[0])
     return resample_abs_pos_embed(
         positions,
         new_size=list(trunk.patch_embed.grid_size),
@@ -88,3 +94,14 @@ def _fit_positions(positions: Tensor, layout: str, trunk: Any) -> Tensor:
         interpolation="bilinear" if layout == "conch" else "bicubic",
         antialias=layout == "timm",
     )
+
+
+def _conch_v15_positions(positions: Tensor, side: int) -> Tensor:
+    """Its makers fit the table to 224 px as they load it, and stretch it to the image each time that they run it."""
+    positions = resample_abs_pos_embed(positions, [_CONCH_V15_GRID] * 2, interpolation="bilinear", antialias=False)
+    if side == _CONCH_V15_GRID:
+        return positions
+    grid = positions[:, 1:].unflatten(1, (_CONCH_V15_GRID, _CONCH_V15_GRID)).permute(0, 3, 1, 2)
+    # The 0.1 is DINO's guard against rounding down. It also shifts where the table is sampled.
+    stretched = F.interpolate(grid, scale_factor=(side + 0.1) / _CONCH_V15_GRID, mode="bicubic")
+    return torch.cat([positions[:, :1], stretched.flatten(2).transpose(1, 2)], dim=1)

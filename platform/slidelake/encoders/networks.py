@@ -9,7 +9,10 @@ import torch
 from timm.layers import SwiGLUPacked
 from torch import Tensor, nn
 
+from slidelake.encoders.conch import Conch, ConchV15
 from slidelake.encoders.record import Encoder
+
+_TOWERS = {"conch": Conch, "conch-v1.5": ConchV15}
 
 
 def empty_network(encoder: Encoder) -> nn.Module:
@@ -25,7 +28,7 @@ def empty_network(encoder: Encoder) -> nn.Module:
     plain_vit = timm.models.is_model_in_modules(encoder.architecture, ["vision_transformer"])
     with torch.device("meta" if plain_vit else "cpu"):
         trunk = timm.create_model(encoder.architecture, num_classes=0, **options)
-        return Conch(trunk) if encoder.layout == "conch" else Pooled(trunk, encoder.pooling)
+        return _TOWERS[encoder.layout](trunk) if encoder.layout in _TOWERS else Pooled(trunk, encoder.pooling)
 
 
 def build_network(encoder: Encoder, state: Mapping[str, Tensor]) -> nn.Module:
@@ -45,26 +48,6 @@ class Pooled(nn.Module):
             return self.trunk(images)
         tokens = self.trunk.forward_features(images)
         return torch.cat([tokens[:, 0], tokens[:, self.trunk.num_prefix_tokens :].mean(dim=1)], dim=1)
-
-
-class Conch(nn.Module):
-    """CONCH's image tower up to `ln_contrast`: its authors' feature for MIL (Lu et al., 2024)."""
-
-    dim = 512
-
-    def __init__(self, trunk: Any) -> None:
-        super().__init__()
-        self.trunk = trunk
-        width = trunk.num_features
-        self.query = nn.Parameter(torch.empty(1, self.dim))
-        self.ln_q, self.ln_k = nn.LayerNorm(self.dim), nn.LayerNorm(width)
-        self.attn = nn.MultiheadAttention(self.dim, 8, kdim=width, vdim=width, batch_first=True)
-        self.ln_contrast = nn.LayerNorm(self.dim)
-
-    def forward(self, images: Tensor) -> Tensor:
-        tokens = self.ln_k(self.trunk.forward_features(images))
-        query = self.ln_q(self.query).expand(len(images), 1, -1)
-        return self.ln_contrast(self.attn(query, tokens, tokens, need_weights=False)[0][:, 0])
 
 
 class ConvolutionalStem(nn.Module):

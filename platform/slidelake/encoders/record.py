@@ -1,11 +1,13 @@
 """An encoder, described as data."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat
 
 from slidelake.settings import Settings
+
+Pixels = Annotated[int, Field(ge=16, le=2048)]
 
 
 class Computation(Settings):
@@ -15,10 +17,10 @@ class Computation(Settings):
     """A timm model name."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Arguments for timm; `swiglu: true` stands for a packed SwiGLU MLP."""
-    layout: Literal["timm", "transformers", "conch", "ctranspath"] = "timm"
+    layout: Literal["timm", "transformers", "conch", "conch-v1.5", "ctranspath"] = "timm"
     """How the checkpoint names its tensors."""
     pooling: Literal["model", "cls+mean"] = "model"
-    input_px: int = Field(224, ge=16, le=2048)
+    input_px: Pixels = 224
     crop: float = Field(1.0, gt=0, le=1)
     """The central share of a patch's side that the network sees."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
@@ -41,8 +43,16 @@ class Encoder(Computation):
     dim: int | None = None
     mpp: float = 0.5
     patch_px: int = 256
+    input_sizes: tuple[Pixels, ...] = ()
+    """For a network that is run at several sizes: such a patch is fed as it is, and any other at the first size."""
     pretrained_on: tuple[str, ...] = ()
     """Public slide collections that its pretraining reportedly included."""
+
+    def for_patches(self, patch_px: int) -> Self:
+        """This encoder, with the `input_px` at which it takes patches of this size."""
+        if not self.input_sizes:
+            return self
+        return self.model_copy(update={"input_px": patch_px if patch_px in self.input_sizes else self.input_sizes[0]})
 
     @property
     def computation(self) -> dict[str, Any]:

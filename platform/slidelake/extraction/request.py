@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from slidelake.embedding.extractor import Extractor, Precision
-from slidelake.encoders.catalogue import find_encoder
+from slidelake.encoders.catalogue import ENCODERS, find_encoder
 from slidelake.encoders.record import Encoder
 from slidelake.errors import InputError
 from slidelake.settings import Settings
@@ -77,13 +77,16 @@ def resolve(request: Request, store: Store, *, check: bool = True) -> Wanted:
     else:
         encoder, precision = find_encoder(request.encoder), request.precision or "default"
         name = encoder.name + ("-fp8" if precision == "fp8" else "")
+    stored = known.get(name := request.name or name)
+    if stored and request.encoder.lower() in ENCODERS:
+        encoder = _with_stored_sizes(encoder, stored)
     if base and request.recipe is None:
         recipe = earlier.recipe
     else:
         recipe = choose_recipe(request.recipe, {"mpp": encoder.mpp, "patch_px": encoder.patch_px})
+    encoder = encoder.for_patches(recipe.patch_px)
     if request.weights:
         encoder = encoder.model_copy(update={"weights": request.weights.expanduser().absolute()})
-    stored = known.get(name := request.name or name)
     wanted = Wanted(name, encoder, recipe, precision, stored, bool(stored) and _other_source(encoder, stored))
     if stored and check:
         require_same(stored, as_stored(wanted.with_weights(as_extractor(stored).weights_digest, stored.dim)))
@@ -97,6 +100,13 @@ def resolve_exactly(extractor: Extractor, weights: Path | None, store: Store) ->
     return Wanted(
         extractor.name, encoder, extractor.recipe, extractor.precision, stored, bool(weights), extractor.weights_digest
     )
+
+
+def _with_stored_sizes(encoder: Encoder, stored: StoredExtractor) -> Encoder:
+    """A release may correct an encoder's scale and sizes. An extractor that was made with others keeps them."""
+    if stored.imported or (earlier := as_extractor(stored).encoder).name != encoder.name:
+        return encoder
+    return encoder.model_copy(update=earlier.model_dump(include={"input_px", "input_sizes", "mpp", "patch_px"}))
 
 
 def _other_source(encoder: Encoder, stored: StoredExtractor | None) -> bool:

@@ -1,0 +1,55 @@
+"""The image towers of CONCH and CONCH v1.5: a vision transformer, and one query that pools its tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_HEADS = 8
+
+
+class Conch(nn.Module):
+    """Up to `ln_contrast`: its authors' feature for MIL (Lu et al., 2024)."""
+
+    dim = 512
+
+    def __init__(self, trunk: Any) -> None:
+        super().__init__()
+        self.trunk = trunk
+        width = trunk.num_features
+        self.query = nn.Parameter(torch.empty(1, self.dim))
+        self.ln_q = nn.LayerNorm(self.dim)
+        self.ln_k = nn.LayerNorm(width)
+        self.attn = nn.MultiheadAttention(self.dim, _HEADS, kdim=width, vdim=width, batch_first=True)
+        self.ln_contrast = nn.LayerNorm(self.dim)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.ln_k(self.trunk.forward_features(images))
+        query = self.ln_q(self.query).expand(len(images), 1, -1)
+        return self.ln_contrast(self.attn(query, tokens, tokens, need_weights=False)[0][:, 0])
+
+
+class ConchV15(nn.Module):
+    """The patch encoder of TITAN (Ding et al., 2024). Its pooler has no biases, and one matrix for keys and values."""
+
+    dim = 768
+
+    def __init__(self, trunk: Any) -> None:
+        super().__init__()
+        self.trunk = trunk
+        width = trunk.num_features
+        self.query = nn.Parameter(torch.empty(1, self.dim))
+        self.ln_q = nn.LayerNorm(self.dim)
+        self.ln_k = nn.LayerNorm(width)
+        self.to_q = nn.Linear(self.dim, self.dim, bias=False)
+        self.to_kv = nn.Linear(width, 2 * self.dim, bias=False)
+        self.to_out = nn.Linear(self.dim, self.dim, bias=False)
+        self.ln_contrast = nn.LayerNorm(self.dim)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.ln_k(self.trunk.forward_features(images))
+        keys, values = self.to_kv(tokens).unflatten(-1, (2, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        query = self.to_q(self.ln_q(self.query)).view(1, _HEADS, 1, -1).expand(len(images), -1, -1, -1)
+        pooled = F.scaled_dot_product_attention(query, keys, values).flatten(1)
+        return self.ln_contrast(self.to_out(pooled))
