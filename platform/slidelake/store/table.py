@@ -95,9 +95,16 @@ class Table:
     def _read(
         self, dataset: lance.LanceDataset, columns: Sequence[str] | None = None, where: pc.Expression | None = None
     ) -> pa.Table:
-        """A column that is newer than the table is NULL."""
-        names, stored = list(columns or self.schema.names), dataset.schema.names
-        rows = self.reading(lambda: dataset.to_table(columns=[name for name in names if name in stored], filter=where))
+        return self.padded(dataset, columns, lambda stored: dataset.to_table(columns=stored, filter=where))
+
+    def padded(
+        self, dataset: lance.LanceDataset, columns: Sequence[str] | None, read: Callable[[list[str]], pa.Table]
+    ) -> pa.Table:
+        """`read` those of the columns that are stored. One that is newer than the table is NULL."""
+        names = list(columns or self.schema.names)
+        stored = dataset.schema.names
+        # Some column must be read, for the number of rows.
+        rows = self.reading(lambda: read([name for name in names if name in stored] or stored[:1]))
         for field in (self.schema.field(name) for name in names if name not in stored):
             rows = rows.append_column(field, pa.nulls(len(rows), field.type))
         return rows.select(names)
@@ -114,7 +121,23 @@ class Table:
     def append(self, rows: pa.Table) -> None:
         self._require_writable()
         if rows.num_rows:
-            lance.write_dataset(rows.cast(self.schema), self.create(), mode="append")
+            lance.write_dataset(rows.cast(self.schema), self._widened(), mode="append")
+
+    def _widened(self) -> lance.LanceDataset:
+        """The table, with any columns that are newer than it added as NULL. No row is rewritten."""
+        for attempt in itertools.count():
+            dataset = self.create()
+            if not (lacking := [field for field in self.schema if field.name not in dataset.schema.names]):
+                break
+            self._require_writable()
+            try:
+                # On a handle of its own, since this moves the handle on, and readers hold the other.
+                dataset.checkout_version(dataset.version).add_columns(pa.schema(lacking))
+            except (OSError, CommitConflictError):
+                if self.create().version == dataset.version:  # otherwise another writer came first
+                    raise
+                _back_off(attempt)
+        return dataset
 
     def change(self, edit: Callable[[pa.Table], pa.Table]) -> None:
         """Replace all the rows of a small table with `edit` of them. `edit` runs again if another writer won."""
@@ -139,11 +162,15 @@ class Table:
             with suppress(CommitConflictError):
                 lance.LanceDataset.commit(dataset, operation, read_version=dataset.version, max_retries=0)
                 return
-            time.sleep(random.uniform(0, min(2.0, 0.01 * 2 ** min(attempt, 10))))
+            _back_off(attempt)
 
     def _require_writable(self) -> None:
         if self._version is not None:
             raise InputError("A snapshot cannot be changed. Use the lake itself.")
+
+
+def _back_off(attempt: int) -> None:
+    time.sleep(random.uniform(0, min(2.0, 0.01 * 2 ** min(attempt, 10))))
 
 
 def _latest(dataset: lance.LanceDataset) -> lance.LanceDataset:
