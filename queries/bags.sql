@@ -14,7 +14,7 @@ WITH chosen AS (
     WHERE extractor = $extractor
     GROUP BY cohort, slide
 )
-SELECT cohort, patient, slide, revision, coalesce(len(only_patches), patches) AS patches, only_patches
+SELECT cohort, patient, slide, revision, coalesce(len(only_patches), patches) AS patches, only_patches, filter_version
 FROM chosen LEFT JOIN narrowed USING (cohort, slide)
 WHERE $patches IS NULL OR only_patches IS NOT NULL
 ORDER BY cohort, patient, slide

@@ -130,8 +130,8 @@ class Lake:
         self, cohort: str, folder: Place, *, extractor: str = "resnet18", recipe: str | dict[str, Any] | None = None
     ) -> dict[str, int]:
         """Draw the tissue and the patches that an extractor would keep, and count them."""
-        from slidelake.extraction.preview import preview
         from slidelake.extraction.request import Request, resolve
+        from slidelake.reports.preview import preview
 
         tiling = resolve(Request(encoder=extractor, recipe=recipe), self._existing, check=False).recipe.tiling
         return preview([slide for slide in self._store.slides(cohort) if slide["uri"]], tiling, Path(folder))

@@ -163,7 +163,7 @@ def test_a_slide_that_crashes_its_preview_costs_only_itself(lake, folder, tmp_pa
     leica_slide(folder / "a1.scn", tissue(256, 256), objective="")
     with pytest.raises(PartlyFailedError, match=r"1 of 3(?s:.*)a1: the process that read it died"):
         lake.preview("c", tmp_path / "out")
-    assert sorted(it.name for it in (tmp_path / "out").iterdir()) == ["a.jpg", "b.jpg"]
+    assert sorted(it.name for it in (tmp_path / "out").iterdir()) == ["a.jpg", "b.jpg", "index.html"]
 
 
 def test_a_mirax_slide_is_its_file_and_its_folder(lake, tiny, tmp_path):

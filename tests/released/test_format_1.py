@@ -10,6 +10,9 @@ import lance
 import pytest
 
 import slidelake
+from slidelake.sql.bags import assemble_bags
+from slidelake.sql.session import Session
+from slidelake.store.store import Store
 
 ARCHIVE = Path(__file__).with_name("format-1.tar.xz")
 
@@ -92,13 +95,51 @@ def test_its_inputs_are_recognised_where_they_now_lie(lake, folder, recorded):
     assert_gives(lake, {name: recorded["relations"][name] for name in kept})
 
 
-def test_it_can_be_embedded_into(lake, folder):
+def test_its_slides_were_cut_by_the_first_filter_and_have_no_measures(lake):
+    versions = lake.sql("SELECT DISTINCT extractor, filter_version, tissue_mm2 FROM embedded ORDER BY ALL")
+    assert versions.fetchall() == [("other", None, None), ("tiny", 1, None)]
+    assert lake.sql("SELECT count(tissue), count(sharpness) FROM patches").fetchall() == [(0, 0)]
+    assert lake.sql("FROM patches WHERE sharpness > 0.2").fetchall() == []
+    unknown = lake.sql("SELECT x FROM patches WHERE tissue IS NULL AND x > 0").fetchall()
+    assert len(unknown) == len(lake.sql("SELECT x FROM patches WHERE x > 0").fetchall()) > 0
+    assert lake.query("slides_to_review").fetchall() == []
+
+
+def test_it_can_be_embedded_into(lake, folder, recorded):
+    def notes():
+        fragments = lance.dataset(f"{lake.uri}/embeddings_tiny.lance").get_fragments()
+        return {fragment.fragment_id: fragment.metadata.metadata for fragment in fragments}
+
+    before = notes()
     lake.add_slides("scanned", folder / "slides" / "scan12a.svs", folder / "new")
     assert lake.embed("scanned", "tiny", weights=folder / "tiny.safetensors").slides == 3  # one had been rescaled
     patches = dict(lake.sql("SELECT slide, patches FROM embedded WHERE extractor = 'tiny'").fetchall())
     assert len(patches) == 17
     assert (patches["new-dark"], patches["scan12a"]) == (12, 2)
     assert lake.check() == []
+    assert sum(before.get(number) == own for number, own in notes().items()) == len(before) - 1  # with the checksums
+    assert_gives(lake.at("share"), recorded["snapshot"])
+    measured = """SELECT filter_version, count(DISTINCT slide), bool_and(sharpness > 0), count(tissue_mm2) > 0
+        FROM patches JOIN embedded USING (cohort, slide, extractor) WHERE extractor = 'tiny' GROUP BY 1 ORDER BY 1"""
+    assert lake.sql(measured).fetchall() == [(1, 14, None, False), (2, 3, True, True)]
+    lake.compact(now=True)
+    assert lake.sql(measured).fetchall() == [(1, 14, None, False), (2, 3, True, True)]
+
+
+def test_scores_and_fits_are_not_carried_over_to_patches_that_a_newer_filter_cut(lake, folder):
+    scored = "SELECT count(*) > 0 FROM patch_scores WHERE slide = 'scan03a'"
+    weights = folder / "tiny.safetensors"
+    before = assemble_bags(Session(Store(lake.uri)), "tiny", [("scanned", "case-03")])
+    assert lake.sql(scored).fetchall() == [(True,)]
+    lake.add_slides("scanned", folder / "slides" / "scan03a.svs", folder / "slides" / "scan12a.svs")
+    lake.remove("scanned", slides=["scan03a"], extractor="tiny")
+    lake.embed("scanned", "tiny", weights=weights)
+    (old,) = before["scanned", "case-03"]
+    (new,) = assemble_bags(Session(Store(lake.uri)), "tiny", [("scanned", "case-03")])["scanned", "case-03"]
+    assert old.identity() == [new.revision, None] != new.identity()
+    assert lake.sql(scored).fetchall() == [(False,)]
+    lake.predict(folder / "model", cohort="scanned", keep_scores=True, weights=weights)
+    assert lake.sql(scored).fetchall() == [(True,)]
 
 
 def test_it_can_be_trained_on_and_logs_beside_its_earlier_runs(lake, recorded):

@@ -52,7 +52,8 @@ def known(tmp_path_factory):
             "revision": revision_of("c", slide),
         }
 
-    store["failures"].append(store["failures"].rows([of("p4_failed"), of("p3_a")]))  # the second was mended
+    failures = [of(slide) | {"cause": "it is gone"} for slide in ("p4_failed", "p3_a")]  # the second was mended
+    store["failures"].append(store["failures"].rows(failures))
     for name, first in [("earlier", [1, 1, 1]), ("later", [0, 0, 1])]:
         made = {"clustering": name, "k": 2}
         parts = {"p1_a": {"patch": [0, 1, 2], "cluster": first}, "p1_b": {"patch": [0], "cluster": [0]}}
@@ -107,6 +108,7 @@ ANSWERS = [
         "site, patients, mean, round(z, 3)",
         [("B", 1, 3, 1.155), ("A", 2, 0, -0.816)],
     ),
+    ("slides_to_review", {}, "slide, severity, reasons", [("p4_failed", float("inf"), "it is gone")]),
     (
         "worst_predictions",
         {"study": "s", "top": 2},

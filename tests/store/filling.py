@@ -17,12 +17,12 @@ def vectors_of(slide, patches=5, dim=DIM):
     return np.random.default_rng(zlib.crc32(slide.encode())).standard_normal((patches, dim)).astype(np.float16)
 
 
-def rows_of(slide, vectors, *, cohort="c", extractor="e", revision=None):
+def rows_of(slide, vectors, *, cohort="c", extractor="e", revision=None, **measures):
     """Slide `p1_a` is patient `p1`'s."""
     pixels = np.stack(np.divmod(np.arange(len(vectors), dtype=np.int32), 3), axis=1) * 100
     names = {"cohort": cohort, "patient": slide.partition("_")[0], "slide": slide, "extractor": extractor}
     counts = {"revision": revision or revision_of(cohort, slide), "extent": 100, "unreadable": 0, "background": 0}
-    return slide_rows(vectors, pixels=pixels, microns=None, **names, **counts)
+    return slide_rows(vectors, pixels=pixels, microns=None, **names, **counts | measures)
 
 
 def enter(store, slides, cohort="c", **columns):

@@ -107,7 +107,7 @@ def preview(
     ] = "resnet18",
     recipe: Recipe = None,
 ) -> None:
-    """Draw each slide's tissue and patches, before embedding."""
+    """Draw each slide's tissue and patches before embedding, with an index page that puts the worst first."""
     open_lake(context).preview(cohort, folder, extractor=extractor, recipe=recipe)
 
 

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -184,6 +184,9 @@ class Embedder:
                 extent=outcome.extent,
                 unreadable=outcome.unreadable,
                 background=outcome.background,
+                tissue=outcome.tissue_shares,
+                sharpness=outcome.sharpness,
+                **(asdict(outcome.quality) if outcome.quality else {}),
                 **task.identity,
             )
             table = self._setup.tables[name]

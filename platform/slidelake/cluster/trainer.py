@@ -101,7 +101,8 @@ class Trainer:
             parts = source.bags[patient]
             for part, own in zip(parts, np.split(labels, np.cumsum([it.patches for it in parts])[:-1]), strict=True):
                 slide = {"cohort": part.cohort, "slide": part.slide, "revision": part.revision}
-                rows.append(shared | slide | {"patch": part.patch_numbers, "cluster": own})
+                patches = {"filter_version": part.filter_version, "patch": part.patch_numbers, "cluster": own}
+                rows.append(shared | slide | patches)
         write_clusters(self._store, rows)
 
     def fit(self, work: Fits, advance: Callable[[int], None]) -> None:

@@ -118,6 +118,8 @@ class _Lane:
 def _count(reading: Reading, chunk: Chunk) -> None:
     outcome = reading.outcome
     reading.corners.append(chunk.corners)
+    reading.tissue_shares.append(chunk.tissue_shares)
+    reading.sharpness.append(chunk.sharpness)
     outcome.unreadable += chunk.unreadable
     outcome.background += chunk.background
     if outcome.unreadable > outcome.job.max_unreadable * reading.planned:
@@ -133,6 +135,10 @@ def _finish(reading: Reading) -> Outcome:
     if not any(map(len, reading.corners)):
         reading.fail(SlideError("no tissue was found. Look at `slidelake preview`, and exclude it if it is blank"))
     if not outcome.failure:
+        assert reading.survey is not None
         outcome.corners = np.concatenate(reading.corners)
+        outcome.tissue_shares = np.concatenate(reading.tissue_shares)
+        outcome.sharpness = np.concatenate(reading.sharpness)
+        outcome.quality = reading.survey.with_patches(outcome.tissue_shares, outcome.sharpness)
         outcome.vectors = {name: np.concatenate(parts) for name, parts in reading.vectors.items()}
     return outcome

@@ -1,8 +1,6 @@
 """The host side of embedding: slides are planned and decoded in threads, ahead of the device."""
 
-import dataclasses
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +16,7 @@ from slidelake.embedding.job import Job, Outcome
 from slidelake.embedding.stain import Colours, fit_colours
 from slidelake.errors import SlideError
 from slidelake.slides.plan import Chunk, PatchReader, plan_patches
+from slidelake.slides.quality import Survey
 from slidelake.slides.recipe import Recipe
 from slidelake.slides.slide import open_slide
 from slidelake.threads import ahead
@@ -32,7 +31,10 @@ class Reading:
     outcome: Outcome
     planned: int = 0
     colours: dict[str, Colours | None] = field(default_factory=dict)
+    survey: Survey | None = None
     corners: list[np.ndarray] = field(default_factory=list)
+    tissue_shares: list[np.ndarray] = field(default_factory=list)
+    sharpness: list[np.ndarray] = field(default_factory=list)
     vectors: dict[str, list[np.ndarray]] = field(default_factory=dict)
     owed: int = 0
     """Vectors that the device has yet to return."""
@@ -93,8 +95,9 @@ def _plan(reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecu
         fitted = {recipe: fit_colours(plan, recipe) for recipe in {recipes[name] for name in job.extractors}}
         reading.colours = {name: fitted[recipes[name]] for name in job.extractors}
         if job.sample:
-            plan = dataclasses.replace(plan, corners=plan.corners[:: math.ceil(len(plan.corners) / job.sample)])
+            plan = plan.sampled(job.sample)
     reading.planned, reading.outcome.extent = len(plan.corners), plan.extent
+    reading.survey = plan.survey
     return PatchReader(plan), plan.runs()
 
 

@@ -1,8 +1,12 @@
 """What goes into the embedding engine, and what comes out."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:  # opening a lake imports this module, and must not wait for the slide readers
+    from slidelake.slides.quality import SlideQuality
 
 MAX_UNREADABLE = 0.05
 TIMEOUT_S = 600.0
@@ -30,6 +34,9 @@ class Outcome:
     job: Job
     corners: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     extent: int = 0
+    tissue_shares: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    sharpness: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    quality: "SlideQuality | None" = None
     vectors: dict[str, np.ndarray] = field(default_factory=dict)
     unreadable: int = 0
     background: int = 0

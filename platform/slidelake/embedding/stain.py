@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from slidelake.errors import SlideError
-from slidelake.slides.plan import Plan, mask_share
+from slidelake.slides.plan import Plan
 from slidelake.slides.recipe import Recipe
-from slidelake.slides.tissue import stained_tissue
 
 REFERENCE_STAINS = np.array([[0.5059, 0.7688, 0.3912], [0.0847, 0.8375, 0.5399]])
 REFERENCE_PEAKS = np.array([2.9991, 1.3778])
@@ -89,7 +88,7 @@ def _density(pixels: np.ndarray) -> np.ndarray:
 
 
 def _sample_pixels(plan: Plan) -> np.ndarray:
-    stained = mask_share(stained_tissue(plan.overview.pixels)[0], plan.overview, plan.corners, plan.extent) > 0.25
+    stained = plan.tissue_shares > 0.25
     corners = plan.corners[stained] if stained.any() else plan.corners
     corners = corners[:: math.ceil(len(corners) / _SAMPLED_PATCHES)]
     patches, intact = plan.layer.cutter(corners, plan.side)(slice(None))

@@ -184,6 +184,7 @@ class _Prediction:
             "patient": patient,
             "slide": part.slide,
             "revision": part.revision,
+            "filter_version": part.filter_version,
             "patch": part.patch_numbers,
             "score": evidence.scores,
             "attention": evidence.attention,

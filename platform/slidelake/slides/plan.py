@@ -1,7 +1,7 @@
 """Choosing a slide's patches, in micrometres, and reading them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NewType
 
 import cv2
@@ -9,11 +9,12 @@ import numpy as np
 from PIL import Image
 
 from slidelake.errors import SlideError
-from slidelake.slides import tissue
 from slidelake.slides.layer import Layer
 from slidelake.slides.overview import Mapper, Overview, read_overview
+from slidelake.slides.quality import Survey, measure_sharpness, survey
 from slidelake.slides.recipe import Tiling
 from slidelake.slides.slide import Slide
+from slidelake.slides.tissue import segment
 
 SlidePixels = NewType("SlidePixels", int)
 
@@ -30,6 +31,8 @@ class Chunk:
 
     corners: np.ndarray
     pixels: np.ndarray
+    tissue_shares: np.ndarray
+    sharpness: np.ndarray
     unreadable: int
     background: int
 
@@ -43,10 +46,20 @@ class Plan:
     layer: Layer
     overview: Overview
     tissue: np.ndarray
+    """The overview's pixels that the recipe takes for tissue."""
+    ink: np.ndarray
+    tissue_shares: np.ndarray
+    """Of each patch, by the default filter."""
+    survey: Survey
 
     @property
     def side(self) -> int:
         return round(self.extent / self.layer.downsample)
+
+    def sampled(self, count: int) -> "Plan":
+        """With at most so many of its patches, evenly spread."""
+        step = max(1, math.ceil(len(self.corners) / count))
+        return replace(self, corners=self.corners[::step], tissue_shares=self.tissue_shares[::step])
 
     def runs(self) -> list[slice]:
         length = max(1, _CHUNK_BYTES // (3 * self.side**2))
@@ -65,9 +78,12 @@ class PatchReader:
         keep = intact
         if tiling.min_edges:
             keep = intact & [_edge_share(patch, tiling.patch_px) >= tiling.min_edges for patch in pixels]
+        pixels = pixels if keep.all() else pixels[keep]
         return Chunk(
             corners=self._plan.corners[run][keep],
-            pixels=pixels if keep.all() else pixels[keep],
+            pixels=pixels,
+            tissue_shares=self._plan.tissue_shares[run][keep],
+            sharpness=measure_sharpness(pixels, tiling.patch_px),
             unreadable=int((~intact).sum()),
             background=int((intact & ~keep).sum()),
         )
@@ -88,12 +104,15 @@ def plan_patches(slide: Slide, mpp: float, tiling: Tiling, mapper: Mapper = map)
     # A level's downsample may be 3.9998: name the level-0 pixel at which the level's pixel really starts.
     corners = np.rint(np.rint(corners / layer.downsample) * layer.downsample).astype(np.int64)
     overview = read_overview(slide, mpp, mapper)
-    mask, ink = _find_tissue(overview.pixels, tiling)
+    found = segment(overview.pixels, tiling)
     # What cannot be read may be tissue: it stays in the plan, so that it is counted as lost.
-    keep = mask_share(mask | overview.unreadable, overview, corners, extent) >= tiling.min_tissue
-    if ink is not None:
-        keep &= mask_share(ink, overview, corners, extent) <= _MAX_INK
-    return Plan(tiling, corners[keep], extent, layer, overview, mask)
+    keep = _mask_share(found.kept | overview.unreadable, overview, corners, extent) >= tiling.min_tissue
+    if tiling.tissue == "stained" and found.ink.any():
+        keep &= _mask_share(found.ink, overview, corners, extent) <= _MAX_INK
+    corners = corners[keep]
+    shares = _mask_share(found.stained, overview, corners, extent).astype(np.float32)
+    surveyed = survey(found, mpp * overview.downsample)
+    return Plan(tiling, corners, extent, layer, overview, found.kept, found.ink, shares, surveyed)
 
 
 def _choose_layer(slide: Slide, mpp: float, patch_mpp: float) -> Layer:
@@ -113,14 +132,7 @@ def _grid(slide: Slide, extent: int, *, stride: int) -> np.ndarray:
     return np.concatenate([np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2) for xs, ys in grids])
 
 
-def _find_tissue(pixels: np.ndarray, tiling: Tiling) -> tuple[np.ndarray, np.ndarray | None]:
-    if tiling.tissue == "none":
-        return np.ones(pixels.shape[:2], bool), None
-    mask, ink = (tissue.otsu_tissue(pixels), None) if tiling.tissue == "otsu" else tissue.stained_tissue(pixels)
-    return tissue.tidy(mask, min_region_mm2=tiling.min_region_mm2, max_hole_mm2=tiling.max_hole_mm2), ink
-
-
-def mask_share(mask: np.ndarray, overview: Overview, corners: np.ndarray, extent: int) -> np.ndarray:
+def _mask_share(mask: np.ndarray, overview: Overview, corners: np.ndarray, extent: int) -> np.ndarray:
     """How much of each patch the mask covers."""
     sums = cv2.integral(mask.view(np.uint8))
     low = np.minimum(overview.locate(corners), np.array(mask.shape[::-1]) - 1)

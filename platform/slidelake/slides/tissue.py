@@ -1,71 +1,128 @@
-"""Telling tissue from glass and ink, in an RGB overview at `OVERVIEW_MPP`."""
+"""Telling tissue from glass, ink, dirt, bubbles and the coverslip's edge, in an RGB overview at `OVERVIEW_MPP`.
+
+docs/tissue.md gives the reasons for the rules. A change in what they keep needs a new `FILTER_VERSION`.
+"""
+
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
+from slidelake.slides import masks
+from slidelake.slides.appearance import (
+    CELLS_PER_MM2,
+    DENSE,
+    TINTED,
+    Appearance,
+    cells,
+    measure_appearance,
+    sample,
+    to_pixels,
+)
+from slidelake.slides.ink import find_ink
 from slidelake.slides.overview import OVERVIEW_MPP
+from slidelake.slides.recipe import Tiling
+
+FILTER_VERSION = 2
 
 _PIXELS_PER_MM2 = (1000 / OVERVIEW_MPP) ** 2
 # Saturation runs from 0 to 255. Glass lies below the floor; no stained tissue is wholly below the ceiling.
 _SATURATION_FLOOR, _SATURATION_CEILING = 10, 50
 _BLACK = 20
-_SMOOTH = 1.5  # grey levels of fine detail; ink and glass have less
-_INK_FRINGE_PX = 64
-_SMALLEST_MARK_MM2 = 0.02
+_SOLID = 0.3  # optical density
+_FAT_CELL_UM = 150
+_EDGE_UM = 240  # the lines and the glue of a coverslip's edge
 
 
-def otsu_tissue(overview: np.ndarray) -> np.ndarray:
+@dataclass(frozen=True)
+class Segmentation:
+    """Masks of the overview's size."""
+
+    kept: np.ndarray
+    """What the recipe's filter takes for tissue."""
+    stained: np.ndarray
+    """What the default filter takes for tissue, by which slides are measured whatever their recipe."""
+    ink: np.ndarray
+    colour: tuple[int, int, int] | None
+    """The median RGB of the stained tissue, as if the glass were white."""
+
+
+def segment(overview: np.ndarray, tiling: Tiling) -> Segmentation:
+    look = measure_appearance(overview)
+    ink = find_ink(look)
+    tissue = _tidy(_stained_tissue(look, ink) & ~ink, tiling, CELLS_PER_MM2) & ~ink
+    kept = stained = to_pixels(tissue, overview.shape)
+    if tiling.tissue == "otsu":
+        kept = _tidy(_otsu_tissue(overview), tiling, _PIXELS_PER_MM2)
+    elif tiling.tissue == "none":
+        kept = np.ones_like(stained)
+    solid = tissue & (look.density > TINTED)  # or a fatty slide would seem faded
+    colour = look.median_colour(solid if solid.any() else tissue)
+    return Segmentation(kept, stained, to_pixels(ink, overview.shape), colour)
+
+
+def _stained_tissue(look: Appearance, ink: np.ndarray) -> np.ndarray:
+    edge = cells(_EDGE_UM)
+    # A coverslip's edge, a scratch and the rim of a bubble have texture in one direction only.
+    detail = _mean(look.detail, edge)
+    ruled = _mean(look.lines, edge) > 3 * detail + 0.5
+    # JPEG spills colour beyond a section's edge, but that absorbs no light.
+    coloured = (look.chroma > 0.04) & (look.chroma > 0.25 * look.density) & (look.density > 0.03)
+    # Only haematoxylin and eosin need no texture. Mounting medium turns yellow or brown, and never pink or purple.
+    pink_or_purple = (look.green > look.blue) & (look.green > 0.75 * look.red)
+    stained = coloured & ~ink & (pink_or_purple | ((look.detail > 2) & (look.density > 0.1) & ~ruled))
+    # Dust and foam bend or block all colours alike.
+    density = _mean(look.density, edge)
+    dirt = (density > 0.04) & (_mean(look.chroma, edge) < 0.1 * density)
+    if _has_eosin(look, stained):  # it stains all protein, so a faint film without it is dried medium or trapped air
+        dirt |= (density > 0.02) & (detail < 4) & (_mean(look.red - look.blue, edge) > 0.004)
+    clear = ~(masks.dilated(ruled, edge // 2) | masks.dilated(ink, 5) | dirt)
+    return masks.closed(stained | _pale_tissue(look, stained, clear) | _soft_tissue(look, clear), 3)
+
+
+def _has_eosin(look: Appearance, stained: np.ndarray) -> bool:
+    red, green, blue = (sample(channel)[sample(stained)] for channel in (look.red, look.green, look.blue))
+    return bool(np.count_nonzero((green > DENSE) & (green > blue) & (blue > red)) > len(green) / 2)
+
+
+def _pale_tissue(look: Appearance, stained: np.ndarray, clear: np.ndarray) -> np.ndarray:
+    """Fields of fine texture, in which there is too little stain for colour to tell: fat, lung, a weak counterstain."""
+    width = cells(_FAT_CELL_UM)
+    textured = clear & (look.detail > min(2.0, max(0.5, 2.5 * look.noise))) & (look.grain > 15)
+    textured &= _mean(look.density, 5) > 0.004
+    # Beside solid tissue, glass has faint texture too, from glare and from JPEG's ringing.
+    apart = ~masks.dilated(look.density > _SOLID, 7)
+    walls = apart & (cv2.morphologyEx(look.density, cv2.MORPH_TOPHAT, np.ones((5, 5), np.uint8)) > 0.015)
+    fields = masks.opened(masks.share_around(textured | stained, width) > 0.55, width)
+    fields &= masks.closed(walls, 7) | (look.density > TINTED)
+    counterstained = clear & apart & (look.density > 0.025) & (look.grain > 4) & (look.green > look.blue)
+    fat = clear & masks.opened(masks.closed(walls & textured, width), 2 * width + 1)
+    return masks.grown(fields, counterstained, width) | fat
+
+
+def _soft_tissue(look: Appearance, clear: np.ndarray) -> np.ndarray:
+    """Wide areas with only coarse texture. Tissue that is out of focus is kept, and its sharpness tells on it."""
+    soft = (look.density > TINTED) & (look.coarse_detail > np.maximum(1, 4 * look.density))
+    return soft & masks.opened(masks.closed(soft, 5) & clear, 2 * cells(_EDGE_UM) + 1)
+
+
+def _otsu_tissue(overview: np.ndarray) -> np.ndarray:
     """Otsu's threshold on median-filtered saturation, as PathoHR applies CLAM's method."""
-    _, saturation, value = _hsv(overview)
+    _, saturation, value = cv2.split(cv2.cvtColor(overview, cv2.COLOR_RGB2HSV))
     saturation = cv2.medianBlur(saturation * (value > _BLACK), 7)  # noise makes black look saturated
     threshold, _ = cv2.threshold(saturation, 0, 255, cv2.THRESH_OTSU)
     # On a blank slide, or one that is all tissue, Otsu's threshold would split noise.
     paler = saturation[saturation <= threshold]
     if paler.size and paler.mean() > _SATURATION_CEILING:
         threshold = _SATURATION_FLOOR
-    return _close(saturation > max(threshold, _SATURATION_FLOOR))
+    return masks.closed(saturation > max(threshold, _SATURATION_FLOOR), 5)
 
 
-def stained_tissue(overview: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Whatever has more colour than the slide's glass, however pale; and, apart from it, the ink."""
-    grey = cv2.cvtColor(overview, cv2.COLOR_RGB2GRAY)
-    detail = cv2.absdiff(grey, cv2.medianBlur(grey, 5))  # a median follows ramps and edges, but no texture
-    smooth = cv2.boxFilter(detail, cv2.CV_32F, (5, 5)) < _SMOOTH
-    hue, saturation, value = _hsv(cv2.medianBlur(_whiten(overview, smooth & (grey > 150)), 3))
-    green = (hue > 35) & (hue < 98) & (saturation > 40)
-    blue = (hue >= 98) & (saturation > 40) & ((hue < 108) | ((hue < 116) & (saturation > 110)))
-    red = ((hue < 6) | (hue > 173)) & (saturation > 170) & smooth
-    black = (value < 45) | ((value < 120) & ((saturation < 70) | ((hue > 35) & (hue < 122))))
-    ink = _drop_small(_close(green | blue | red | black), _SMALLEST_MARK_MM2)
-    coloured = saturation > _SATURATION_FLOOR
-    if ink.any():  # a stroke is out of focus: its fringe takes on tissue's colours, but not its texture
-        near = cv2.distanceTransform((~ink).view(np.uint8), cv2.DIST_L2, 3) < _INK_FRINGE_PX
-        ink = _close(ink | (near & smooth & coloured))
-    return _close(coloured) & ~ink, ink
+def _tidy(tissue: np.ndarray, tiling: Tiling, pixels_per_mm2: float) -> np.ndarray:
+    """Count small gaps as tissue; leave larger holes out; drop specks."""
+    filled = ~masks.without_small(~tissue, tiling.max_hole_mm2 * pixels_per_mm2)
+    return masks.without_small(filled, tiling.min_region_mm2 * pixels_per_mm2)
 
 
-def tidy(tissue: np.ndarray, *, min_region_mm2: float, max_hole_mm2: float) -> np.ndarray:
-    """Count small gaps, such as fat cells, as tissue; leave larger holes out; drop specks."""
-    return _drop_small(~_drop_small(~tissue, max_hole_mm2), min_region_mm2)
-
-
-def _whiten(overview: np.ndarray, bright_and_smooth: np.ndarray) -> np.ndarray:
-    """Divide out the colour of the glass, which many scanners render grey or tinted."""
-    samples = overview[::4, ::4][bright_and_smooth[::4, ::4]].astype(np.int16)
-    glass = samples[(np.ptp(samples, axis=1) < 20) & (samples.min(axis=1) < 252)]
-    if len(glass) < 0.02 * overview[::4, ::4, 0].size:
-        return overview
-    return cv2.transform(overview, np.diag(255 / np.median(glass, axis=0)))
-
-
-def _hsv(rgb: np.ndarray) -> tuple[np.ndarray, ...]:
-    return tuple(cv2.split(cv2.cvtColor(rgb, cv2.COLOR_RGB2HSV)))
-
-
-def _close(mask: np.ndarray) -> np.ndarray:
-    return cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_CLOSE, np.ones((5, 5), np.uint8)).view(bool)
-
-
-def _drop_small(mask: np.ndarray, area_mm2: float) -> np.ndarray:
-    _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
-    return mask & (stats[:, cv2.CC_STAT_AREA] >= area_mm2 * _PIXELS_PER_MM2)[labels.astype(np.int32, copy=False)]
+def _mean(values: np.ndarray, width: int) -> np.ndarray:
+    return cv2.blur(values, (width, width))

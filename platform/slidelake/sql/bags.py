@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from slidelake.sql.patients import PatientKey
 from slidelake.sql.session import Session
+from slidelake.store.ledger import Entry
+from slidelake.store.schemas import FIRST_FILTER
 from slidelake.store.store import Contents
 from slidelake.store.vectors import as_corners, as_matrix
 
@@ -22,13 +24,22 @@ class Part:
     revision: int
     patches: int
     only_patches: np.ndarray | None
+    filter_version: int | None = None
+    """With `revision`, it says which patch each number means."""
 
     @property
     def patch_numbers(self) -> np.ndarray:
         return np.arange(self.patches, dtype=np.int32) if self.only_patches is None else self.only_patches
 
+    def is_of(self, entry: Entry) -> bool:
+        """Whether a stored slide still has the patches that this part was chosen from."""
+        same_filter = (entry.filter_version or FIRST_FILTER) == (self.filter_version or FIRST_FILTER)
+        return entry.revision == self.revision and same_filter
+
     def identity(self) -> list[object]:
-        return [self.revision, None if self.only_patches is None else self.only_patches.tolist()]
+        chosen = None if self.only_patches is None else self.only_patches.tolist()
+        # Stored fits and clusters of the first filter's slides are keyed without it.
+        return [self.revision, chosen] + ([] if self.filter_version in (None, FIRST_FILTER) else [self.filter_version])
 
 
 def patients_table(patients: list[PatientKey]) -> pa.Table:
@@ -58,6 +69,7 @@ def assemble_bags(
             row["revision"],
             row["patches"],
             only.values.to_numpy() if only.is_valid else None,
+            row["filter_version"],
         )
         bags.setdefault((row["cohort"], row["patient"]), []).append(part)
     return bags

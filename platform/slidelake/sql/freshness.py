@@ -12,6 +12,7 @@ from slidelake.sql.failure import sql_errors
 from slidelake.sql.session import Session
 from slidelake.sql.text import literal, quoted
 from slidelake.store.runs import Run, read_runs
+from slidelake.store.schemas import FIRST_FILTER
 from slidelake.store.store import Store
 
 UP_TO_DATE = "up to date"
@@ -36,9 +37,12 @@ def study_inputs(session: Session, study: Mapping[str, Any]) -> dict[str, str]:
     extractors = ", ".join(literal(str(name)) for name in study["grid"]["extractor"])
     vectors = _of_patients(
         session,
-        f"""SELECT cohort, patient, slide, extractor, revision
+        f"""SELECT cohort, patient, slide, extractor, revision, filter_version
         FROM embedded SEMI JOIN ({usable}) USING (cohort, slide) WHERE extractor IN ({extractors})""",
     )
+    for row in vectors:
+        if row["filter_version"] in (None, FIRST_FILTER):  # earlier runs recorded their digests without it
+            del row["filter_version"]
     return {"labels": digest(results, groups), "slides": digest(slides), "vectors": digest(vectors)}
 
 

@@ -10,6 +10,7 @@ from slidelake.sql import stream
 from slidelake.sql.labels import read_disputes
 from slidelake.sql.source import Source
 from slidelake.sql.text import literal
+from slidelake.store.schemas import FIRST_FILTER, SLIDE_QUALITY
 from slidelake.store.sheets import read_sheets
 from slidelake.store.store import Store, StoredExtractor
 
@@ -20,6 +21,8 @@ Definition = Callable[[Connection, Store], str | pa.Table | Source]
 _INTERNAL = ("stamp", "digest", "revision", "whole_digest", "feature_folders")
 """Columns of the stored slides that SQL does not show."""
 _LATEST_RUNS = "(SELECT arg_max(run, time) FROM _runs GROUP BY study)"
+_SAME_PATCHES = "cohort, patient, slide, extractor, revision, filter_version"
+"""While these stay the same, so does the patch that each number means."""
 
 
 def relations(store: Store) -> dict[str, Definition]:
@@ -45,20 +48,32 @@ def _over(sql: str, *tables: str) -> Definition:
         for name in tables:
             if name == "embedded":
                 rows = _embedded(store)
-            elif (rows := store[name].open()) is None:
-                rows = store[name].read()
+            elif (rows := store[name].open()) is None or len(rows.schema) < len(store[name].schema):
+                rows = store[name].read()  # with NULL in the columns that it lacks
             connection.register(f"_{name}", rows)
         return sql
 
     return define
 
 
+def _with_filter(table: str) -> str:
+    """The table's rows, with no NULL in `filter_version`, so that they can be joined on it."""
+    return f"(SELECT * REPLACE (coalesce(filter_version, {FIRST_FILTER}) AS filter_version) FROM {table})"
+
+
 def _embedded(store: Store) -> pa.Table:
     text, number = pa.string(), pa.int64()
     columns = dict.fromkeys(["cohort", "patient", "slide", "extractor"], text)
     schema = pa.schema(columns | dict.fromkeys(["patches", "unreadable", "background", "revision"], number))
-    parts = [store.contents(extractor).slides.select(schema.names) for extractor in store.extractors().values()]
-    return pa.concat_tables([schema.empty_table(), *parts])
+    schema = pa.schema([*schema, *SLIDE_QUALITY])
+    parts = [schema.empty_table()]
+    for extractor in store.extractors().values():
+        slides = store.contents(extractor).slides.select(schema.names)
+        if not extractor.imported:
+            at = schema.get_field_index("filter_version")
+            slides = slides.set_column(at, "filter_version", slides["filter_version"].fill_null(FIRST_FILTER))
+        parts.append(slides.cast(schema))
+    return pa.concat_tables(parts)
 
 
 def _slides(connection: Connection, store: Store) -> str:
@@ -116,9 +131,9 @@ _FIXED: dict[str, Definition] = {
         "embedded",
     ),
     "clusters": _over(
-        """WITH latest AS (
+        f"""WITH latest AS (
             SELECT *, bool_and(e.slide IS NOT NULL) OVER (PARTITION BY c.clustering) AS fresh
-            FROM _clusters c LEFT JOIN _embedded e USING (cohort, patient, slide, extractor, revision)
+            FROM {_with_filter("_clusters")} c LEFT JOIN {_with_filter("_embedded")} e USING ({_SAME_PATCHES})
             QUALIFY c.time = max(c.time) OVER (PARTITION BY cohort, patient, extractor, k)
         )
         SELECT cohort, patient, slide, extractor, k, unnest(patch) AS patch, unnest(cluster) AS cluster
@@ -132,9 +147,9 @@ _FIXED: dict[str, Definition] = {
     ),
     "metrics": _over(f"SELECT * EXCLUDE (run) FROM _metrics WHERE run IN {_LATEST_RUNS}", "metrics", "runs"),
     "patch_scores": _over(
-        """SELECT study, cohort, patient, slide, extractor,
+        f"""SELECT study, cohort, patient, slide, extractor,
             unnest(patch) AS patch, unnest(score) AS score, unnest(attention) AS attention FROM (
-            FROM _patch_scores s SEMI JOIN _embedded USING (cohort, patient, slide, extractor, revision)
+            FROM {_with_filter("_patch_scores")} s SEMI JOIN {_with_filter("_embedded")} USING ({_SAME_PATCHES})
             WHERE NOT EXISTS (FROM _runs r WHERE r.study = s.study AND r.time > s.time)  -- its model was replaced
             QUALIFY time = max(time) OVER (PARTITION BY study, cohort, slide)
         )""",

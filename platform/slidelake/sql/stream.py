@@ -96,11 +96,19 @@ def _scan_patches(
             limits = {"batch_size": rows, "batch_readahead": 4, "io_buffer_size": 16 * _BATCH_BYTES}
             return contents.dataset.scanner(columns=columns, filter=where, fragments=fragments, **limits)
 
+        def filtered_here(where: pc.Expression | None) -> Iterator[pa.RecordBatch]:
+            needed = [field for field in contents.table.schema if field.name in columns or field.name in str(where)]
+            lacking = [field for field in needed if field.name not in contents.dataset.schema.names]
+            stored = [field.name for field in needed if field not in lacking]
+            for batch in scanner(stored or ["patch"], None).to_batches():
+                for field in lacking:
+                    batch = batch.append_column(field, pa.nulls(len(batch), field.type))
+                yield (batch if where is None else batch.filter(where)).select(columns)
+
         try:
             batches = scanner(columns, where).to_batches()
-        except ValueError:  # Lance cannot take every filter, such as one on the vectors
-            everything = scanner(contents.table.schema.names, None).to_batches()
-            batches = (batch.filter(where).select(columns) for batch in everything)
+        except ValueError:  # Lance cannot take every filter, such as one on the vectors, nor a column that it lacks
+            batches = filtered_here(where)
         yield from batches
 
 

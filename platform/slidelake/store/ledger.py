@@ -5,10 +5,12 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import lance
 import pyarrow as pa
+
+from slidelake.store.schemas import SLIDE_QUALITY
 
 SlideKey = tuple[str, str]
 """Cohort and slide."""
@@ -16,7 +18,7 @@ _Content = tuple[int, int]
 """A fragment's id and row count, which name its content, as fragments only ever lose rows."""
 
 _FIRST_ROW = ["cohort", "patient", "slide", "extractor", "revision", "unreadable", "background", "patches"]
-_ONLY_SLIDE, _CHECKSUMS = "slidelake_slide", "slidelake_crc32"
+_ONLY_SLIDE, _QUALITY, _CHECKSUMS = "slidelake_slide", "slidelake_quality", "slidelake_crc32"
 _NOTE = re.compile(rb"\[%s, %s, %s(?=, )" % ((rb'"(?:[ !#-\[\]-~]|\\["\\bfnrt]|\\u[0-9a-f]{4})*"',) * 3))
 
 
@@ -33,6 +35,14 @@ class Entry(NamedTuple):
     patches: int
     fragment: int
     start: int
+    # The rest is unknown for imported slides, and for those that the first release embedded.
+    filter_version: int | None = None
+    tissue_mm2: float | None = None
+    ink_mm2: float | None = None
+    blur: float | None = None
+    red: int | None = None
+    green: int | None = None
+    blue: int | None = None
 
     @property
     def key(self) -> SlideKey:
@@ -64,6 +74,8 @@ def fragment_notes(slides: Sequence[pa.Table]) -> dict[str, str]:
     notes = {_CHECKSUMS: json.dumps({rows["revision"][0].as_py(): _checksum(rows) for rows in slides})}
     if len(slides) == 1:  # `embed` writes a file per slide, and a query must not have to open them all
         notes[_ONLY_SLIDE] = json.dumps([slides[0][name][0].as_py() for name in _FIRST_ROW])
+        if any(quality := [slides[0][name][0].as_py() for name in SLIDE_QUALITY.names]):
+            notes[_QUALITY] = json.dumps(quality, separators=(",", ":"))
     return notes
 
 
@@ -88,14 +100,20 @@ def _checksum(rows: pa.Table) -> int:
 def _read(dataset: lance.LanceDataset, fragments: dict[_Content, lance.LanceFragment]) -> dict[_Content, list[Entry]]:
     entries: dict[int, list[Entry]] = {}
     for (number, _), fragment in fragments.items():
-        note = fragment.metadata.metadata.get(_ONLY_SLIDE)
-        entries[number] = [Entry._make([*json.loads(note), number, 0])] if note else []
+        notes = fragment.metadata.metadata
+        entries[number] = []
+        if _ONLY_SLIDE in notes:
+            first_row = json.loads(notes[_ONLY_SLIDE])
+            values: list[Any] = [*first_row, number, 0, *json.loads(notes.get(_QUALITY, "[]"))]
+            entries[number].append(Entry(*values))
     if gathered := [fragment for (number, _), fragment in fragments.items() if not entries[number]]:
+        columns = _FIRST_ROW + [name for name in SLIDE_QUALITY.names if name in dataset.schema.names]
         firsts = dataset.scanner(
-            columns=_FIRST_ROW, filter="patch = 0", fragments=gathered, with_row_address=True, late_materialization=True
+            columns=columns, filter="patch = 0", fragments=gathered, with_row_address=True, late_materialization=True
         ).to_table()
-        for *values, address in zip(*firsts.sort_by("_rowaddr").to_pydict().values(), strict=True):
-            siblings = entries[address >> 32]
+        for row in firsts.sort_by("_rowaddr").to_pylist():
+            number = row.pop("_rowaddr") >> 32
+            siblings = entries[number]
             start = siblings[-1].start + siblings[-1].patches if siblings else 0
-            siblings.append(Entry._make([*values, address >> 32, start]))
+            siblings.append(Entry(**row, fragment=number, start=start))
     return {content: entries[content[0]] for content in fragments}

@@ -22,7 +22,7 @@ FAILURES = pa.schema(_SLIDE | {"extractor": _TEXT, "revision": _LONG, "cause": _
 CLUSTERS = pa.schema(
     _SLIDE
     | {"extractor": _TEXT, "clustering": _TEXT, "k": _INT, "revision": _LONG, "time": _TIME}
-    | {"patch": pa.list_(_INT), "cluster": pa.list_(pa.int16())}
+    | {"patch": pa.list_(_INT), "cluster": pa.list_(pa.int16()), "filter_version": _INT}
 )
 FITS = pa.schema({"fit": _TEXT, "record": _TEXT, "outputs": _BYTES, "checkpoint": _BYTES})
 RUNS = pa.schema({"run": _TEXT, "study": _TEXT, "time": _TIME, "key": _TEXT, "record": _TEXT})
@@ -42,6 +42,7 @@ PATCH_SCORES = pa.schema(
     _SLIDE
     | {"study": _TEXT, "extractor": _TEXT, "revision": _LONG, "time": _TIME}
     | {"patch": pa.list_(_INT), "score": pa.list_(pa.float32()), "attention": pa.list_(pa.float32())}
+    | {"filter_version": _INT}
 )
 
 TABLES = {
@@ -59,11 +60,18 @@ TABLES = {
     "patch_scores": PATCH_SCORES,
 }
 
+FIRST_FILTER = 1
+"""The `filter_version` of the first release's tissue filter, which stored none."""
+SLIDE_QUALITY = pa.schema(
+    {"filter_version": _INT, "tissue_mm2": _REAL, "ink_mm2": _REAL, "blur": _REAL}
+    | {"red": _INT, "green": _INT, "blue": _INT}
+)
 PATCHES = pa.schema(
     _SLIDE
     | {"extractor": _TEXT, "patch": _INT, "x": _INT, "y": _INT, "extent": _INT}
-    | {"x_um": pa.float32(), "y_um": pa.float32()}
+    | {"x_um": pa.float32(), "y_um": pa.float32(), "tissue": pa.float32(), "sharpness": pa.float32()}
     | {"revision": _LONG, "patches": _INT, "unreadable": _INT, "background": _INT}
+    | {field.name: field.type for field in SLIDE_QUALITY}
 )
 
 

@@ -25,6 +25,7 @@ Snapshot = dict[str, int]
 
 _LONGEST_NAME = 100
 _SNAPSHOT = "snapshot-"
+_ARROW_TYPES = {str: pa.string(), float | None: pa.float64()}
 _UNSEEN_BY_SQL = ("fits", "former_slides", "purged")
 
 
@@ -55,7 +56,7 @@ class Contents:
     def slides(self) -> pa.Table:
         """`current`, as a table."""
         columns = zip(*self.current.values(), strict=True) if self.current else [[]] * len(Entry._fields)
-        kinds = (pa.string() if kind is str else pa.int64() for kind in Entry.__annotations__.values())
+        kinds = (_ARROW_TYPES.get(kind, pa.int64()) for kind in Entry.__annotations__.values())
         return pa.table(list(map(pa.array, columns, kinds)), names=Entry._fields)
 
 

@@ -41,7 +41,9 @@ def slide_rows(
     *,
     pixels: np.ndarray | None,
     microns: np.ndarray | None,
-    **constants: str | int | None,
+    tissue: np.ndarray | None = None,
+    sharpness: np.ndarray | None = None,
+    **constants: str | float | None,
 ) -> pa.Table:
     """A slide as rows. `pixels` and `microns` are its patches' corners; `constants` fill other columns."""
     count, dim = vectors.shape
@@ -53,6 +55,9 @@ def slide_rows(
     for corners, names in [(pixels, ("x", "y")), (microns, ("x_um", "y_um"))]:
         if corners is not None:
             columns |= {name: pa.array(values) for name, values in zip(names, corners.T, strict=True)}
+    for name, values in [("tissue", tissue), ("sharpness", sharpness)]:
+        if values is not None:
+            columns[name] = pa.array(values)
     for field in schema:
         if field.name not in columns:
             columns[field.name] = pa.repeat(pa.scalar(constants.get(field.name), field.type), count)
@@ -89,12 +94,14 @@ class VectorTable(Table):
         fragment = dataset.get_fragment(entry.fragment)
         assert fragment is not None
         rows = {"offset": entry.start, "limit": entry.patches, "batch_size": entry.patches}
-        return self.reading(lambda: fragment.scanner(columns=list(columns or self.schema.names), **rows).to_table())
+        return self.padded(dataset, columns, lambda stored: fragment.scanner(columns=stored, **rows).to_table())
 
     def stage(self, slides: Sequence[pa.Table]) -> Staged:
         rows = pa.concat_tables(slides).cast(self.schema)
-        # Any version gives the schema, and fetching the latest would cost a request per slide.
-        dataset = self._dataset if self._dataset is not None else self.create()
+        # Any version with all the columns gives the schema, and fetching the latest would cost a request per slide.
+        dataset = self._dataset
+        if dataset is None or len(dataset.schema) < len(self.schema):
+            dataset = self._widened()
         (fragment,) = write_fragments(rows, dataset, max_rows_per_file=2**31)
         fragment.metadata = fragment_notes(slides)
         return Staged([fragment], [(slide["cohort"][0].as_py(), slide["slide"][0].as_py()) for slide in slides])

@@ -13,6 +13,7 @@ from slidelake.sql.bags import PatientKey
 from slidelake.sql.session import Session
 from slidelake.store.fingerprints import fingerprints
 from slidelake.store.store import Store
+from slidelake.studies.filters import mixed_filter_notes
 from slidelake.studies.linking import Fingerprints, Links, link_patients
 from slidelake.studies.population import Population, chosen_bags, chosen_slides
 from slidelake.studies.study import Study
@@ -82,6 +83,7 @@ def assemble_arm(snapshot: Store, session: Session, study: Study, population: Po
     contents = _fingerprints(snapshot, names, patients)
     links = link_patients(study, population, contents.values())
     notes = [*_population_notes(session, population), *_slide_notes(slides, sources, set(patients)), *links.notes]
+    notes += [note for source in sources.values() for note in mixed_filter_notes(source.extractor, source.bags)]
     return Arm(population, configurations, sources, notes, links, contents)
 
 

@@ -52,6 +52,6 @@ class _BagReader:
             raise SlidelakeError(f"{self._extractor.name} has been removed from the lake. Call bags again.")
         contents = store.contents(self._extractor)
         for part in parts:
-            if (entry := contents.current.get((part.cohort, part.slide))) is None or entry.revision != part.revision:
+            if (entry := contents.current.get((part.cohort, part.slide))) is None or not part.is_of(entry):
                 raise SlidelakeError(f"{part.slide} has been removed from {part.cohort}, or replaced. Call bags again.")
         return join_slides(read_slides(contents, parts))

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import loky
 import numpy as np
@@ -14,17 +16,22 @@ from slidelake.ingest.catalogue import SlideRow
 from slidelake.outputs import replacing
 from slidelake.slides.recipe import Tiling
 
+_SAMPLED_PATCHES = 64
+
 
 def preview(slides: Sequence[SlideRow], tiling: Tiling, folder: Path) -> dict[str, int]:
     """Write a picture of each slide, and count its patches. Another process reads them, as one may crash it."""
-    counts, failures = {}, {}
+    from slidelake.reports.preview_index import write_index  # the reader imports this module, and needs no DuckDB
+
+    drawn: dict[str, dict[str, Any]] = {}
+    failures: dict[str, str] = {}
     reader = loky.ProcessPoolExecutor(1)  # unlike the standard library's, it does not run the user's script again
     try:
         with progress("Drawing", len(slides)) as show:
             for done, row in enumerate(slides, 1):
                 name = row["slide"]
                 try:
-                    counts[name] = reader.submit(_draw, row["uri"], row["mpp"], tiling, folder / f"{name}.jpg").result()
+                    drawn[name] = reader.submit(_draw, row["uri"], row["mpp"], tiling, folder / f"{name}.jpg").result()
                 except SlideError as error:
                     failures[name] = str(error)
                 except loky.BrokenProcessPool:
@@ -33,22 +40,34 @@ def preview(slides: Sequence[SlideRow], tiling: Tiling, folder: Path) -> dict[st
                 show(done, f"{done:,} of {len(slides):,} slides")
     finally:
         reader.shutdown(kill_workers=True)
+    counts = {name: measures["patches"] for name, measures in drawn.items()}
     log.info("Drew %s, with %s, in %s.", counted(len(counts), "slide"), counted(sum(counts.values()), "patch"), folder)
+    if slides:
+        doubtful = write_index(slides, drawn, failures, folder)
+        log.info("%s lists them, worst first: %s to look at.", folder / "index.html", f"{doubtful:,}")
     refuse(failures, total=len(slides), what="slides could not be drawn")
     return counts
 
 
-def _draw(uri: str, mpp: float, tiling: Tiling, picture: Path) -> int:
+def _draw(uri: str, mpp: float, tiling: Tiling, picture: Path) -> dict[str, Any]:
+    """Returns the slide's columns of `embedded`. Its blur and damage are estimated from a sample of its patches."""
     from slidelake.slides.picture import draw_plan
     from slidelake.slides.plan import PatchReader, plan_patches
     from slidelake.slides.slide import open_slide
 
     with ThreadPoolExecutor() as pool, remote.local_copy(uri) as path, open_slide(path) as slide:
         plan = plan_patches(slide, mpp, tiling, pool.map)
-        kept = plan.corners
-        if tiling.min_edges and len(kept):  # this filter needs each patch's own pixels
-            read = PatchReader(plan)
-            kept = np.concatenate(list(pool.map(lambda run: read(run).corners, plan.runs())))
+        # The edge filter needs each patch's own pixels.
+        sample = plan if tiling.min_edges else plan.sampled(_SAMPLED_PATCHES)
+        chunks = []
+        if len(sample.corners):
+            read = PatchReader(sample)
+            chunks = list(pool.map(lambda run: replace(read(run), pixels=np.empty(0)), sample.runs()))
+    kept = np.concatenate([chunk.corners for chunk in chunks]) if tiling.min_edges and chunks else plan.corners
     with replacing(picture) as draft:
         draw_plan(plan, kept).save(draft, quality=90)
-    return len(kept)
+    shares = np.concatenate([[], *(chunk.tissue_shares for chunk in chunks)])
+    sharpness = np.concatenate([[], *(chunk.sharpness for chunk in chunks)])
+    quality = plan.survey.with_patches(shares, sharpness)
+    unreadable = round(sum(chunk.unreadable for chunk in chunks) * len(plan.corners) / max(1, len(sample.corners)))
+    return asdict(quality) | {"patches": len(kept), "unreadable": unreadable}

@@ -1,0 +1,67 @@
+"""What is measured of each patch and slide, so that bad ones can be found afterwards."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from slidelake.slides.tissue import FILTER_VERSION, Segmentation
+
+BLURRED = 0.2
+"""A patch with less sharpness is out of focus. H&E at 0.5 µm/px has this once it is blurred by 0.5 to 1 µm."""
+
+_ROWS = 8
+_FAR_PX = 8
+
+
+@dataclass(frozen=True)
+class SlideQuality:
+    """The fields are columns of `embedded`."""
+
+    filter_version: int
+    tissue_mm2: float
+    ink_mm2: float
+    blur: float | None
+    red: int | None
+    green: int | None
+    blue: int | None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the overview tells of a slide. Its blur is known only once its patches are read."""
+
+    tissue_mm2: float
+    ink_mm2: float
+    colour: tuple[int, int, int] | None
+
+    def with_patches(self, tissue: np.ndarray, sharpness: np.ndarray) -> SlideQuality:
+        """Each patch counts towards the blur by its share of tissue."""
+        blur = round(float(np.average(sharpness < BLURRED, weights=tissue)), 4) if tissue.any() else None
+        return SlideQuality(FILTER_VERSION, self.tissue_mm2, self.ink_mm2, blur, *(self.colour or (None, None, None)))
+
+
+def survey(found: Segmentation, overview_mpp: float) -> Survey:
+    tissue, ink = (round(np.count_nonzero(mask) * (overview_mpp / 1000) ** 2, 4) for mask in (found.stained, found.ink))
+    return Survey(tissue, ink, found.colour)
+
+
+def measure_sharpness(patches: np.ndarray, patch_px: int) -> np.ndarray:
+    """How much green changes from one pixel to the next, over how much it changes in eight: root mean squares.
+
+    A smooth ramp gives 1/8 and noise 1, whatever the strength of the stain. It is measured at the recipe's scale, and
+    along a few rows only, which costs about 1% of decoding. `patches` are uint8 RGB (n, side, side, 3).
+    """
+    count, side = patches.shape[:2]
+    if not count:
+        return np.empty(0, np.float32)
+    step = max(1, side // _ROWS)
+    rows = np.ascontiguousarray(patches[:, step // 2 :: step, :, 1]).reshape(-1, side)
+    if side != patch_px:
+        rows = cv2.resize(rows, (patch_px, len(rows)), interpolation=cv2.INTER_AREA)
+
+    def change(distance: int) -> np.ndarray:
+        steps = cv2.absdiff(rows[:, distance:], rows[:, :-distance]).reshape(count, -1).astype(np.float32)
+        return np.sqrt(np.einsum("ij,ij->i", steps, steps) / steps.shape[1])
+
+    return np.minimum(change(1) / np.maximum(change(_FAR_PX), 1), 1)
