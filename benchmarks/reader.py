@@ -9,8 +9,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 import openslide
+import tifffile
 from PIL import Image
 
+from benchmarks.slide_formats import reduce, write_dicom, write_ndpi, write_philips
 from benchmarks.slides import real_texture, write_slide
 from slidelake.slides.plan import PatchReader, plan_patches
 from slidelake.slides.recipe import Tiling
@@ -48,6 +50,24 @@ def compare(path, mpp, *, flat=False):
         return np.median([list(map(per_core, reads)) for _ in range(3)], axis=0)
 
 
+def other_layouts(folder, data):
+    """By name, synthetic 40× slides that show the same tissue."""
+    texture = real_texture(data, tile=256)
+    picture = np.tile(texture, (1, 6, 1))
+    for level in (4, 1):
+        write_dicom(folder / "dicom" / f"{level}.dcm", [reduce(picture, level)], mpp=0.25 * level, tile=256)
+    holed = write_slide(folder / "holed.svs", texture, size=picture.shape[1::-1], tile=256, small=False)
+    with tifffile.TiffFile(holed, mode="r+") as tiff:
+        lengths = tiff.pages.first.tags["TileByteCounts"]
+        lengths.overwrite((0, *lengths.value[1:]))
+    return {
+        "DICOM, YCbCr JPEG, 256 px tiles": folder / "dicom" / "1.dcm",
+        "Philips TIFF, 512 px tiles": write_philips(folder / "a.tiff", picture, mpp=0.25, tile=512, levels=(1, 4)),
+        "NDPI": write_ndpi(folder / "a.ndpi", {0: picture}, mpp=0.25, interval_px=2048),
+        "Aperio with an empty tile": holed,
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds slides/CMU-1-Small-Region.svs")
@@ -66,6 +86,8 @@ def main():
                 texture, size = real_texture(data, tile=tile), (100 * 512, 4 * 512)
                 path = write_slide(Path(folder, "a.svs"), texture, size=size, tile=tile, codec=codec)
                 report(f"synthetic 40×, {codec}, {tile} px tiles", path, 0.25)
+        for name, path in other_layouts(Path(folder), data).items():
+            report(f"synthetic 40×, {name}", path, 0.25)
     report("CMU-1-Small-Region, 20×, JPEG", data / "slides" / "CMU-1-Small-Region.svs", 0.499)
     for level, flat in [("level 0", True), ("its stored half level", False)]:
         path = data / "slides" / "tcga-cr-7395-01a-01-ts1.svs"

@@ -24,6 +24,7 @@ from tests.prediction.cohort import (
     train,
     write_offset_slide,
 )
+from tests.slides.layouts import write_ome
 
 DARK = dark_patches(1000)
 
@@ -87,6 +88,16 @@ def test_every_task_has_its_columns_and_its_map(world, tmp_path, task, target, c
     scores = read_tiles(tmp_path / "new" / "new.geojson")[1] * (1 if high_where_dark else -1)
     dark = dark_patches(1000, 0.9).ravel()
     assert scores[dark].min() > scores[~dark].max()
+
+
+def test_each_scene_has_its_own_geojson_in_its_own_pixels(model, lake, tmp_path):
+    scenes = [DARK, ~DARK]
+    path = write_ome(tmp_path / "s.ome.tif", *((None, 1.0, paint(dark)) for dark in scenes))
+    lake.predict(model, path, out=tmp_path)
+    for number, dark in enumerate(scenes, 1):
+        outlines, scores, _ = read_tiles(tmp_path / "s" / f"s.scene-{number}.geojson")
+        np.testing.assert_array_equal(outlines[:, 0], np.argwhere(np.ones(GRID))[:, ::-1] * PATCH_PX)
+        np.testing.assert_array_equal(scores.reshape(GRID) > 50, dark)
 
 
 @pytest.mark.parametrize(("mpp", "origin"), [(1.0, (0, 0)), (0.25, (0, 0)), (0.8, (0, 0)), (1.0, (300, 170))])

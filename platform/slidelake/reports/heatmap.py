@@ -13,6 +13,7 @@ from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageDraw, ImageFont
 
+from slidelake.slides.layer import Bounds
 from slidelake.slides.overview import Overview
 
 LONGEST_PX = 640
@@ -129,12 +130,15 @@ def _usual_range(values: np.ndarray) -> tuple[float, float]:
     return low - spare, high + spare
 
 
-def as_geojson(layout: Layout, origin: tuple[int, int], scores: Panel, attention: np.ndarray) -> dict[str, Any]:
-    """Level-0 pixels from the scanned area's `origin`, because QuPath crops a slide to that area."""
-    colours = scores.scale.to_rgba(scores.values, bytes=True)[:, :3].tolist()
+def as_geojson(layout: Layout, scene: Bounds | None, scores: Panel, attention: np.ndarray) -> dict[str, Any]:
+    """A scene's patches, in level-0 pixels from its corner, because QuPath crops a slide to the scanned area."""
+    origin = scene[:2] if scene else (0, 0)
+    middles = layout.corners - origin + layout.extent / 2
+    own = ((middles >= 0) & (middles < scene[2:])).all(axis=1) if scene else slice(None)
+    colours = scores.scale.to_rgba(scores.values[own], bytes=True)[:, :3].tolist()
     square = layout.extent * np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
-    outlines = ((layout.corners - origin)[:, None] + square).tolist()
-    measured = zip(outlines, colours, scores.values.tolist(), attention.tolist(), strict=True)
+    outlines = ((layout.corners[own] - origin)[:, None] + square).tolist()
+    measured = zip(outlines, colours, scores.values[own].tolist(), attention[own].tolist(), strict=True)
     tiles = [
         {
             "type": "Feature",

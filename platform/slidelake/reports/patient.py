@@ -17,6 +17,7 @@ from slidelake.reports import heatmap
 from slidelake.reports.contact_sheet import COLUMNS, contact_sheet, cut_patch, require_unchanged
 from slidelake.reports.headline import Headline
 from slidelake.reports.page import inline_picture, number, render
+from slidelake.slides.layer import Bounds
 from slidelake.slides.overview import read_overview
 from slidelake.slides.slide import Slide, open_slide
 from slidelake.store.vectors import as_corners
@@ -87,16 +88,20 @@ def _write_slide(folder: Path, scored: ScoredSlide, panels: list[heatmap.Panel])
             require_unchanged(path, row)
             canvas = read_overview(slide, row["mpp"], at_mpp=max(slide.bounds[2:]) * row["mpp"] / heatmap.LONGEST_PX)
             pictures["top"] = _top_patches(slide, layout, scored, attends=len(panels) > 1)
-        origin = canvas.origin
+        scenes: Sequence[Bounds | None] = [scene.bounds for scene in slide.scenes]
     except (SlideError, OSError) as error:
-        canvas, origin, shown["note"] = heatmap.plain_canvas(layout), (0, 0), f"The tissue is not shown: {error}."
+        canvas = heatmap.plain_canvas(layout)
+        scenes = [None]
+        shown["note"] = f"The tissue is not shown: {error}."
     pictures["heatmap"], stem = heatmap.draw_heatmap(canvas, layout, panels), file_name(row["slide"])
     for kind, picture in pictures.items():
         with replacing(folder / f"{stem}.{kind}.png") as draft:
             picture.save(draft, compress_level=1)
     if pixels is not None:
-        with replacing(folder / f"{stem}.geojson") as draft:
-            draft.write_text(json.dumps(heatmap.as_geojson(layout, origin, panels[0], scored.attention)))
+        for ordinal, bounds in enumerate(scenes, 1):  # QuPath opens each scene as an image of its own
+            name = f"{stem}.scene-{ordinal}.geojson" if len(scenes) > 1 else f"{stem}.geojson"
+            with replacing(folder / name) as draft:
+                draft.write_text(json.dumps(heatmap.as_geojson(layout, bounds, panels[0], scored.attention)))
     return shown | {kind: inline_picture(picture) for kind, picture in pictures.items()}
 
 

@@ -16,6 +16,8 @@ _PICTURES_ON_S3 = "A PNG or JPEG picture on S3 is added only from a manifest"
 _CONVERTED = "This format cannot be read, and the slide of the same name is taken instead"
 _TIFF = "This is a TIFF file without a slide's extension. If it is a whole slide, rename it"
 _DICOM = "This is a DICOM file without the extension .dcm. If it is part of a slide, rename it"
+_PACKED = "This looks like a packed slide. Unpack it"
+_ARCHIVES = (".zip", ".gz", ".tar", ".tgz", ".7z", ".bz2", ".xz")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _NO_SLIDES = {".dcm", ".csv", ".tsv", ".txt", ".xml", ".json", ".geojson", ".npy", *FEATURE_SUFFIXES}
 
@@ -77,6 +79,8 @@ def _slide_files(entries: Sequence[Path], pictures: bool, pass_over: PassOver) -
             slides.add(entry)
         elif suffix in PICTURE_SUFFIXES:
             reason = _PICTURES
+        elif suffix in _ARCHIVES and SLIDE_SUFFIXES.intersection(map(str.lower, entry.suffixes)):
+            reason = _PACKED
         elif suffix not in _NO_SLIDES:
             reason = _by_signature(entry)
         if reason:

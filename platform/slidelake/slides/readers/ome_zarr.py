@@ -1,6 +1,7 @@
 """OME-Zarr up to version 0.5, through the optional zarr: one image, or the several that bioformats2raw writes."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,10 @@ def _read(
     block = array[tuple(spans.get(axis, z if axis == "z" else 0) for axis in axes)]
     kept = [axis for axis in axes if axis in spans]
     planes = block.transpose([kept.index(axis) for axis in "cyx"])
-    if not planes.any():  # chunks that were never scanned are not stored, and read as black
-        return np.full((height, width, 3), 255, np.uint8)
-    return np.dstack([planes[channel] for channel in order])
+    pixels = np.dstack([planes[channel] for channel in order])
+    across, down = (array.chunks[axes.index(axis)] for axis in "xy")
+    for y, x in itertools.product(range(0, height, down), range(0, width, across)):
+        chunk = pixels[y : y + down, x : x + across]
+        if not chunk.any():  # one that was never scanned is not stored, and reads as black
+            chunk[:] = 255
+    return pixels

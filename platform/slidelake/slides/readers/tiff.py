@@ -62,7 +62,7 @@ def _group(pages: list[TiffPage], *, all_levels: bool) -> list[list[TiffPage]]:
         latest = [levels for levels in pyramids if size_of(levels[0]) == size_of(pyramids[-1][0])]
         if marked and (host := next((levels for levels in latest if _lacks(levels, page)), None)):
             host.append(page)
-        else:
+        elif not (page.is_reduced and latest and _pixels(page) < _pixels(latest[0][0])):  # a spare level is no scene
             pyramids.append([page])
     return pyramids
 
@@ -84,7 +84,7 @@ def _image(pages: list[TiffPage], number: int, largest: TiffPage) -> Image:
         return Image(name, size_of(base), None, [])
     aperio = is_aperio(base)
     stated = scale.stated_or(_aperio_mpp(base.parent.pages.first), tagged_mpp(base)) if aperio else tagged_mpp(base)
-    if not base.is_tiled and not scale.is_believable(stated):
+    if not base.is_tiled and stated and stated[0] > scale.COARSEST_MPP:
         stated = None  # picture editors write a printer's resolution
     planes = []
     for depth in range(base.imagedepth):

@@ -1,0 +1,118 @@
+"""Which of a file's images, and which focal plane, is read."""
+
+import numpy as np
+import pytest
+import tifffile
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.slide_formats import reduce, write_dicom, write_ndpi
+from slidelake.errors import SlideError
+from slidelake.slides import mosaic
+from slidelake.slides.plan import PatchReader, plan_patches
+from slidelake.slides.recipe import Tiling
+from slidelake.slides.slide import open_slide
+from tests.slides.layouts import blurred, difference, pixels_of, read_whole, resolution, section, write_ome
+
+SCAN = section()
+OTHER = section(300, 260, seed=1)
+LABEL = section(640, 400, seed=2)  # larger than the scan
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        ("label", None, LABEL),
+        ("a.vsi - macro image", 0.5, LABEL),
+        ("overview", 2.0, LABEL),
+        (None, 2.0, LABEL),
+        (None, None, LABEL),
+        ("mask", 0.5, SCAN),
+    ],
+    ids=lambda image: f"{image[0]}-{image[1]}",
+)
+def test_a_label_or_an_overview_is_left_out_and_named(tmp_path, first):
+    slide, pixels = read_whole(write_ome(tmp_path / "a.ome.tif", first, ("macrophages 20x", 0.5, SCAN)))
+    np.testing.assert_array_equal(pixels, SCAN)
+    assert slide.stated_mpp == (0.5, 0.5)
+    assert slide.notes[0] == "read 'macrophages 20x'"
+    assert slide.notes[1].startswith(f"left out '{first[0] or 'Image0'}'")
+
+
+def test_a_file_that_holds_only_a_label_is_refused(tmp_path):
+    with pytest.raises(SlideError, match="no scan, only label"):
+        read_whole(write_ome(tmp_path / "a.ome.tif", ("label", None, LABEL)))
+
+
+def test_the_label_of_a_fluorescence_scan_is_not_taken_for_the_scan(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as tiff:
+        tiff.write(OTHER, photometric="rgb")
+        tiff.write(np.zeros((2, 400, 400), np.uint16), metadata={"axes": "CYX", "PhysicalSizeX": 0.5})
+    with pytest.raises(SlideError, match="8-bit RGB"):
+        read_whole(tmp_path / "a.ome.tif")
+
+
+@pytest.mark.parametrize("second", [OTHER, section(seed=3)], ids=["smaller", "as large"])
+def test_every_scene_is_cut_on_a_grid_of_its_own(tmp_path, second):
+    path = write_ome(tmp_path / "a.ome.tif", ("A", 0.5, second), ("label", None, LABEL), ("B", 0.5, SCAN))
+    with open_slide(path) as slide:
+        plan = plan_patches(slide, 0.5, Tiling(tissue="none", patch_px=100))
+        patches = PatchReader(plan)(slice(None)).pixels
+    expected = [
+        scene[y : y + 100, x : x + 100]
+        for scene in (second, SCAN)
+        for y in range(0, scene.shape[0] - 99, 100)
+        for x in range(0, scene.shape[1] - 99, 100)
+    ]
+    np.testing.assert_array_equal(patches, expected)
+    assert slide.notes == ["read 'A' at x 0, y 0", "read 'B' at x 1024, y 0", "left out 'label'"]
+
+
+@given(st.lists(st.tuples(st.integers(1, 200_000), st.integers(1, 200_000)), min_size=1, max_size=12))
+def test_scenes_never_touch(sizes):
+    places = np.array(mosaic.arrange(sizes))
+    starts, ends = places[:, :2], places[:, :2] + places[:, 2:]
+    touch = ((starts[:, None] <= ends) & (starts <= ends[:, None])).all(axis=2)
+    np.testing.assert_array_equal(places[:, 2:], sizes)
+    np.testing.assert_array_equal(touch, np.eye(len(sizes)))
+
+
+def test_levels_that_are_stored_as_images_of_their_own_are_not_scenes(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as tiff:
+        for level in (1, 2, 4):  # nothing marks them as reduced, and all state the same scale
+            tiff.write(reduce(SCAN, level), tile=(64, 64), metadata=None, **resolution(0.5))
+    with open_slide(tmp_path / "a.tif") as slide:
+        assert (slide.width, slide.notes) == (512, [])
+        np.testing.assert_array_equal(pixels_of(slide, downsample=4), reduce(SCAN, 4))
+
+
+def aperio_stack(path, planes):
+    with tifffile.TiffWriter(path := path.with_suffix(".svs")) as tiff:
+        for level in (1, 4):
+            for plane in planes:
+                tiff.write(reduce(plane, level), tile=(64, 64), description="Aperio GT450|MPP = 0.5", metadata=None)
+    return path
+
+
+def dicom_file_for_each(path, planes):
+    for number, plane in enumerate(planes):
+        write_dicom(path / f"{number}.dcm", [plane])
+    return path
+
+
+STACKS = {
+    "ome": lambda path, planes: write_ome(path.with_suffix(".ome.tif"), ("scan", 0.5, np.stack(planes))),
+    "aperio": aperio_stack,
+    "dicom": lambda path, planes: write_dicom(path / "0.dcm", planes),
+    "dicom files": dicom_file_for_each,
+    "ndpi": lambda path, planes: write_ndpi(path.with_suffix(".ndpi"), dict(zip((0, 1, 2), planes, strict=True))),
+}
+
+
+@pytest.mark.parametrize(("layout", "sharp"), [*((layout, 1) for layout in STACKS), ("ome", 0), ("ome", 2)])
+def test_the_sharp_focal_plane_is_read(tmp_path, layout, sharp):
+    planes = [blurred(SCAN, 8), blurred(SCAN, 1)]
+    planes.insert(sharp, SCAN)
+    slide, pixels = read_whole(STACKS[layout](tmp_path / "a", planes))
+    assert slide.notes == [f"read focal plane {sharp + 1} of 3, the sharpest"]
+    assert np.argmin([difference(pixels, plane) for plane in planes]) == sharp
