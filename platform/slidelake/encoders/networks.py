@@ -26,6 +26,8 @@ def empty_network(encoder: Encoder) -> nn.Module:
         options["embed_layer"] = ConvolutionalStem
     # Other families compute buffers that checkpoints do not hold.
     plain_vit = timm.models.is_model_in_modules(encoder.architecture, ["vision_transformer"])
+    if plain_vit:
+        options["weight_init"] = "skip"  # slow even where there is nothing to fill
     with torch.device("meta" if plain_vit else "cpu"):
         trunk = timm.create_model(encoder.architecture, num_classes=0, **options)
         return _TOWERS[encoder.layout](trunk) if encoder.layout in _TOWERS else Pooled(trunk, encoder.pooling)

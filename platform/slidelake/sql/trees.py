@@ -1,5 +1,6 @@
 """DuckDB's syntax trees, for reading or rewriting a query without running it."""
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -19,9 +20,15 @@ def unparse(tree: Node) -> str:
     return _call("json_deserialize_sql", json.dumps(tree))
 
 
+@functools.cache
+def _parser() -> duckdb.DuckDBPyConnection:
+    """An empty database. Starting one takes fifty times as long as parsing a query."""
+    return duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1})
+
+
 def _call(function: str, argument: str) -> str:
-    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-        [(result,)] = database.execute(f"SELECT {function}(?)", [argument]).fetchall()
+    with _parser().cursor() as cursor:
+        [(result,)] = cursor.execute(f"SELECT {function}(?)", [argument]).fetchall()
     return str(result)
 
 
