@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,27 @@ settings.load_profile("seeded")
 # Whatever the shell points at, tests use their own lake, Ray and MLflow.
 for name in ("SLIDELAKE_LAKE", "RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million objects that last to the end. The garbage collector need not walk them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def threads_as_the_shell_asks():
+    """Work without Ray gives PyTorch every core. Beside another test process, its threads would mostly spin."""
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("OMP_NUM_THREADS") == "1" and "torch" in sys.modules:
+            patch.setattr("torch.set_num_threads", lambda count: None)
+        yield
 
 
 @pytest.fixture(scope="session")
