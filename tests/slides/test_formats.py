@@ -5,6 +5,7 @@ import sys
 import imagecodecs
 import numpy as np
 import openslide
+import pydicom
 import pytest
 import tifffile
 from pydicom import uid
@@ -141,6 +142,7 @@ def test_padded_levels_lie_on_the_full_image(tmp_path, layout):
     ("syntax", "encode"),
     [
         (uid.ExplicitVRLittleEndian, np.ndarray.tobytes),
+        (uid.ImplicitVRLittleEndian, np.ndarray.tobytes),
         (uid.JPEGLSLossless, imagecodecs.jpegls_encode),
     ],
 )
@@ -152,6 +154,21 @@ def test_sparse_dicom_frames_go_to_their_places(tmp_path, syntax, encode):
     expected = SCAN.copy()
     expected[256:, 384:] = 255
     np.testing.assert_array_equal(read_whole(tmp_path)[1], expected)
+
+
+def test_sparse_dicom_planes_with_an_extended_offset_table_and_sequences_of_no_stated_length(tmp_path):
+    write_dicom(path := tmp_path / "a.dcm", [blurred(SCAN), SCAN], sparse=list(cut_tiles(SCAN, 128)))
+    dataset = pydicom.dcmread(path)
+    frames = list(pydicom.encaps.generate_frames(dataset.PixelData, number_of_frames=24))
+    order = np.random.default_rng(0).permutation(24)
+    dataset.PerFrameFunctionalGroupsSequence = [dataset.PerFrameFunctionalGroupsSequence[at] for at in order]
+    dataset["PerFrameFunctionalGroupsSequence"].is_undefined_length = True
+    encapsulated = pydicom.encaps.encapsulate_extended([frames[at] for at in order])
+    dataset.PixelData, dataset.ExtendedOffsetTable, dataset.ExtendedOffsetTableLengths = encapsulated
+    dataset.save_as(path)
+    slide, pixels = read_whole(tmp_path)
+    assert slide.notes == ["read focal plane 2 of 2, the sharpest"]
+    assert difference(pixels, SCAN) < 4
 
 
 def test_a_dicom_level_may_be_split_among_files(tmp_path):

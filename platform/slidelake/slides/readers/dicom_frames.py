@@ -1,6 +1,8 @@
 """Where a DICOM file's frames lie in it, and which tile each of them is (DICOM PS3.5 A.4 and PS3.3 C.7.6.17)."""
 
+import mmap
 import os
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
@@ -11,23 +13,36 @@ from slidelake.slides.image import UnusualLayoutError
 
 _ITEM = b"\xfe\xff\x00\xe0"
 _ITEM_HEADER = 8
+_FRAME_GROUPS, _PIXEL_DATA = 0x52009230, 0x7FE00010
+# pydicom takes a quarter of a minute to parse the groups of 100,000 frames. So we search their bytes for three tags.
+_AFTER_GROUPS = re.compile(rb"\xe0\x7f(?:\x01\x00OV|\x10\x00)")  # the extended offset table, or the pixel data
+_COLUMN = re.compile(rb"\x48\x00\x1e\x02(?:SL\x04\x00|\x04\x00\x00\x00)(....)", re.DOTALL)
+_ROW = re.compile(rb"\x48\x00\x1f\x02(?:SL\x04\x00|\x04\x00\x00\x00)(....)", re.DOTALL)
+_Z_OFFSET = re.compile(rb"\x40\x00\x4a\x07.... *([-+.\deE]*\d)", re.DOTALL)
 
 
 class Instance(NamedTuple):
     file: BinaryIO
     tags: Any
+    frame_groups: bytes
+    """The Per-Frame Functional Groups Sequence, as it is stored."""
     pixel_data: int
     """Where that element starts."""
 
 
 def read_instance(file: BinaryIO) -> Instance:
-    import pydicom  # takes a moment, and few cohorts need it
+    from pydicom import errors, filereader  # takes a moment, and few cohorts need it
 
     try:
-        tags = pydicom.dcmread(file, stop_before_pixels=True)
-    except pydicom.errors.InvalidDicomError:
+        tags = filereader.read_partial(file, stop_when=lambda tag, *_: tag >= _FRAME_GROUPS)
+    except errors.InvalidDicomError:
         raise ValueError(f"{os.fspath(file.name).rpartition('/')[2]} is not DICOM") from None
-    return Instance(file, tags, file.tell())
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        after = _AFTER_GROUPS.search(content, file.tell())
+        frame_groups = file.read(after.start() - file.tell()) if after else b""
+    implicit = tags.file_meta.TransferSyntaxUID.is_implicit_VR
+    tags.update(filereader.read_dataset(file, implicit, True, stop_when=lambda tag, *_: tag >= _PIXEL_DATA))
+    return Instance(file, tags, frame_groups, file.tell())
 
 
 def frame_spans(instance: Instance) -> tuple[np.ndarray, np.ndarray]:
@@ -81,24 +96,23 @@ def tile_numbers(parts: Sequence[Instance]) -> np.ndarray:
     tags = parts[0].tags
     columns = -(-tags.TotalPixelMatrixColumns // tags.Columns)
     rows = -(-tags.TotalPixelMatrixRows // tags.Rows)
-    frames = [frame for part in parts for frame in part.tags.get("PerFrameFunctionalGroupsSequence", [])]
-    placed = frames and "PlanePositionSlideSequence" in frames[0]
-    if tags.get("DimensionOrganizationType") == "TILED_FULL" or not placed:
+    frames = sum(int(part.tags.get("NumberOfFrames") or 1) for part in parts)
+    groups = b"".join(part.frame_groups for part in parts)
+    lefts, tops = (np.frombuffer(b"".join(tag.findall(groups)), "<i4").astype(np.int64) - 1 for tag in (_COLUMN, _ROW))
+    if tags.get("DimensionOrganizationType") == "TILED_FULL" or not len(lefts):
         planes = tags.get("TotalPixelMatrixFocalPlanes") or 1
-        if sum(int(part.tags.get("NumberOfFrames") or 1) for part in parts) < planes * rows * columns:
+        if frames < planes * rows * columns:
             raise ValueError("some of its frames are missing")
         return np.arange(planes * rows * columns).reshape(planes, -1)
-    positions = [frame.PlanePositionSlideSequence[0] for frame in frames]
-    lefts = np.array([position.ColumnPositionInTotalImagePixelMatrix for position in positions]) - 1
-    tops = np.array([position.RowPositionInTotalImagePixelMatrix for position in positions]) - 1
     column, off_across = np.divmod(lefts, tags.Columns)
     row, off_down = np.divmod(tops, tags.Rows)
-    if off_across.any() or off_down.any():
+    if not len(lefts) == len(tops) == frames or off_across.any() or off_down.any():
         raise UnusualLayoutError
     tiles = row * columns + column
     inside = np.flatnonzero((column >= 0) & (column < columns) & (row >= 0) & (row < rows))
     # A scanner may give each tile the height at which it focused there. Planes are the frames that share a tile.
-    heights = np.array([float(position.get("ZOffsetInSlideCoordinateSystem") or 0) for position in positions])
+    heights = np.array([float(height) for height in _Z_OFFSET.findall(groups)])
+    heights = heights if len(heights) == frames else np.zeros(frames)
     ordered = inside[np.lexsort((heights[inside], tiles[inside]))]
     plane = np.arange(len(ordered)) - np.searchsorted(tiles[ordered], tiles[ordered])
     numbers = np.full((plane.max() + 1, rows * columns), -1)
