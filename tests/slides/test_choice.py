@@ -24,6 +24,7 @@ LABEL = section(640, 400, seed=2)  # larger than the scan
     [
         ("label", None, LABEL),
         ("a.vsi - macro image", 0.5, LABEL),
+        ("Label Image (RGB)", 0.5, LABEL),
         ("overview", 2.0, LABEL),
         (None, 2.0, LABEL),
         (None, None, LABEL),
@@ -37,6 +38,12 @@ def test_a_label_or_an_overview_is_left_out_and_named(tmp_path, first):
     assert slide.stated_mpp == (0.5, 0.5)
     assert slide.notes[0] == "read 'macrophages 20x'"
     assert slide.notes[1].startswith(f"left out '{first[0] or 'Image0'}'")
+
+
+@pytest.mark.parametrize("mpp", [0.5, None])
+def test_a_scan_may_be_named_after_a_file_with_any_name(tmp_path, mpp):
+    path = write_ome(tmp_path / "a.ome.tif", ("liver_macro.czi #1", mpp, SCAN), ("label image", None, LABEL))
+    np.testing.assert_array_equal(read_whole(path)[1], SCAN)
 
 
 def test_a_file_that_holds_only_a_label_is_refused(tmp_path):
@@ -66,6 +73,14 @@ def test_every_scene_is_cut_on_a_grid_of_its_own(tmp_path, second):
     ]
     np.testing.assert_array_equal(patches, expected)
     assert slide.notes == ["read 'A' at x 0, y 0", "read 'B' at x 1024, y 0", "left out 'label'"]
+
+
+@pytest.mark.parametrize("lost_bytes", [100, 300_000])
+def test_a_file_that_is_cut_short_does_not_pass_for_one_with_fewer_scenes(tmp_path, lost_bytes):
+    path = write_ome(tmp_path / "a.ome.tif", ("A", 0.5, SCAN), ("B", 0.5, OTHER))
+    path.write_bytes(path.read_bytes()[:-lost_bytes])
+    with pytest.raises(SlideError, match="cut short"):
+        read_whole(path)
 
 
 @given(st.lists(st.tuples(st.integers(1, 200_000), st.integers(1, 200_000)), min_size=1, max_size=12))

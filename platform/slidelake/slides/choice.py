@@ -12,11 +12,8 @@ from slidelake.slides.image import Image, not_brightfield
 from slidelake.slides.layer import Cutter, Layer
 from slidelake.slides.pyramid import is_padded, nearly_whole, size_ratio
 
-# At the end of the name, since converters put the file's own name first: `macrophages.vsi - label`.
-_NOT_THE_SCAN = re.compile(
-    r"(?:^|[\W_])(?:slide ?)?(?:label|macro|overview|thumbnail|preview|navigator|map|mask)(?:[ _]?image)?[\W_\d]*$",
-    re.IGNORECASE,
-)
+_KINDS = r"(?:slide ?)?(?:label|barcode|macro|overview|thumbnail|preview|navigator|map|mask)(?:[ _]?image)?"
+_NAMES_A_KIND = re.compile(rf"(?<![a-z]){_KINDS}(?![a-z])", re.IGNORECASE)
 _SCENE = re.compile(r"scene|region|\d+x", re.IGNORECASE)
 _COARSEST_SCAN_MPP = 0.75  # a 20× scan is finer, and an overview is coarser
 _SAME_SCALE = 0.02
@@ -27,16 +24,15 @@ FOCUS_UNSEEN = 8  # from this downsample on, focal planes look alike
 
 def is_associated(name: str) -> bool:
     """Whether an image's name says that it is a label, an overview or the like."""
-    return bool(_NOT_THE_SCAN.search(name))
+    return bool(_NAMES_A_KIND.search(name.rpartition(" - ")[2]))  # converters put the file's own name first
 
 
 def choose_scenes(images: Sequence[Image]) -> list[Image]:
     """The images that share the scan's scale, in the file's order."""
-    colour = [image for image in images if image.planes]
-    # A lone image may be named after its file, and that after anything. A label states no scanner's scale.
+    # Every image may be named after its file, and that after anything. Then only a bare `label` is one.
     candidates = [image for image in images if not is_associated(image.name)]
-    candidates = candidates or [image for image in colour if scale.is_believable(image.stated_mpp)]
-    if not candidates and colour:
+    candidates = candidates or [image for image in images if not _NAMES_A_KIND.fullmatch(image.name)]
+    if images and not candidates:
         raise SlideError(f"it holds no scan, only {some(image.name for image in images)}. Export the scan itself")
     largest = max(candidates, key=lambda image: image.pixels, default=None)
     if largest is None or not largest.planes:  # what is in colour beside a fluorescence scan is its label

@@ -1,5 +1,6 @@
 """Choosing the reader for a file. Our own come first, as they are the fastest, then OpenSlide, then FastSlide."""
 
+import logging
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -11,11 +12,14 @@ from slidelake.slides import files, names
 from slidelake.slides.image import Image, UnusualLayoutError
 from slidelake.slides.readers import dicom, ome_tiff, ome_zarr, picture, tiff, with_fastslide, with_openslide
 from slidelake.slides.readers.refusal import first_line
+from slidelake.slides.readers.tiff_pages import require_whole
 
 # Other vendors' TIFF tiles overlap or are offset.
 _PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
 _FASTSLIDE_FORMATS = {".vsi": "an Olympus VSI slide", ".isyntax": "a Philips iSyntax slide"}
 _ALSO_BY_FASTSLIDE = ("zeiss", "ventana")  # OpenSlide reads neither JPEG XR, nor focal planes, nor every DP 200 scan
+
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its remarks name no file; our refusals do
 
 
 def open_images(path: Path, resources: ExitStack, *, warily: bool) -> list[Image]:
@@ -38,6 +42,7 @@ def open_images(path: Path, resources: ExitStack, *, warily: bool) -> list[Image
     vendor = openslide.OpenSlide.detect_format(path)
     if vendor in _PLAIN_TIFF_VENDORS or (vendor is None and suffix in names.TIFF_SUFFIXES):
         file = resources.enter_context(tifffile.TiffFile(path))
+        require_whole(file)
         with suppress(UnusualLayoutError):
             return ome_tiff.open_ome_tiff(file) if file.is_ome and vendor != "aperio" else tiff.open_tiff(file)
     if vendor:

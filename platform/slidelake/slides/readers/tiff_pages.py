@@ -1,12 +1,13 @@
-"""A TIFF's pages as levels of a pyramid, and its resolution tags."""
+"""A TIFF's pages as levels of a pyramid, and what their tags say."""
 
 import math
 import re
+import struct
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, RESUNIT, TIFF, TiffFrame, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, RESUNIT, TIFF, TiffFile, TiffFrame, TiffPage
 
 from slidelake.errors import SlideError
 from slidelake.slides import codecs, colour, jpeg, scale
@@ -17,9 +18,26 @@ from slidelake.slides.readers.refusal import too_large
 
 _APERIO_YCBCR = 33003
 _JPEG2000 = (_APERIO_YCBCR, 33004, 33005, 34712)
-_MICRONS_PER_UNIT = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3, RESUNIT.MICROMETER: 1}
+_MICRONS_PER_UNIT: dict[int, float] = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3}
 _IMAGEJ_UNIT = re.compile(r"^ImageJ=.*^unit=(\S+)", re.MULTILINE | re.DOTALL)
-_ICC_PROFILE = 34675
+_DESCRIPTION, _ICC_PROFILE = 270, 34675  # tags
+
+
+def require_whole(tiff: TiffFile) -> None:
+    """tifffile skips what lies beyond a file's end. That may be a scene, or the description of them all."""
+    layout = tiff.tiff
+    read = bytes_of(tiff.filehandle.fileno())
+    (next_page,) = struct.unpack(layout.offsetformat, read(layout.offsetsize, tiff.pages.next_page_offset or 0))
+    first = tiff.pages.first
+    (count,) = struct.unpack(layout.tagnoformat, read(layout.tagnosize, first.offset))
+    ends = [next_page]
+    for number in range(count):
+        entry = read(layout.tagsize, first.offset + layout.tagnosize + number * layout.tagsize)
+        code, _, length, value = struct.unpack(layout.tagheaderformat, entry)
+        if code == _DESCRIPTION and length > layout.offsetsize:
+            ends.append(struct.unpack(layout.offsetformat, value)[0] + length)
+    if max(ends) > tiff.filehandle.size:
+        raise ValueError("it is cut short")
 
 
 def size_of(page: TiffPage) -> Size:
@@ -43,7 +61,7 @@ def icc_profile(page: TiffPage) -> bytes | None:
 
 
 def tagged_mpp(page: TiffPage) -> scale.Stated:
-    unit = _MICRONS_PER_UNIT.get(RESUNIT(page.resolutionunit), 0)
+    unit = _MICRONS_PER_UNIT.get(page.resolutionunit, 0)
     if imagej := _IMAGEJ_UNIT.match(page.description):  # ImageJ names its unit in the description
         unit = scale.in_microns(1, imagej[1].replace("\\u00B5", "µ"))
     tags = [page.tags.valueof(name, (0, 0)) for name in ("XResolution", "YResolution")]
