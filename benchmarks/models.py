@@ -17,7 +17,7 @@ from slidelake.bags.bag import Bag
 from slidelake.bags.clusters import cluster_patients
 from slidelake.bags.sampling import Sampler
 from slidelake.bags.settings import Bagging
-from slidelake.evaluation import weighted
+from slidelake.evaluation.resampling import Bootstrap
 from slidelake.models import parts
 from slidelake.models.merging import Merging
 from slidelake.models.network import Network
@@ -162,7 +162,8 @@ def sampling(scale, device):
 
 def metrics(scale, device):
     rng, patients = np.random.default_rng(0), int(scale * 1000)
-    values, everyone, weights = rng.gamma(3, 10, patients), np.arange(patients), weighted.resamples(patients, 1000)
+    values, everyone = rng.gamma(3, 10, patients), np.arange(patients)
+    weights = np.vstack(list(Bootstrap(everyone, 1000).weights(everyone)))
 
     def measure(task, targets):
         outputs = rng.normal(size=(patients, task.width))

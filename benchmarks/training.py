@@ -62,9 +62,8 @@ def ours(pool, configuration, bags, fits):
     patients, targets = np.arange(bags) % len(pool.lengths), np.linspace(0, 1, len(pool.lengths))[:, None]
     splits = [Split(0, fold, patients, patients[:1], patients[:0], patients) for fold in range(fits)]
     stack = Stack([configuration.network(pool.dim, TASK) for _ in splits], DEVICE)
-    phase = supervised_phase(
-        stack, pool, splits, configuration, TASK, [TASK.encode(targets, TASK.calibrate(targets))] * fits
-    )
+    encoded = [TASK.encode(targets, TASK.calibrate(targets))] * fits
+    phase, _ = supervised_phase(stack, pool, splits, configuration, TASK, targets, encoded)
     pool.sampler(configuration.bagging)
     started = time.perf_counter()
     descend(stack, pool, [Course(patients, 0, fold) for fold in range(fits)], phase, Peers(), lambda: None)

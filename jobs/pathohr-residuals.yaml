@@ -4,7 +4,7 @@ patients: >
   SELECT cohort, patient, OS_MONTHS AS time, OS_STATUS = '1:DECEASED' AS event
   FROM labels WHERE cohort = 'tcga-brca'
 slides: preparation = 'diagnostic'
-task: {kind: survival, horizon: 60, loss: mse}  # death within five years
+task: {kind: survival, horizon: 60, censored: drop, loss: mse}  # death within five years
 extractors:
   uni-pathohr: {encoder: uni, recipe: pathohr}
 grid:

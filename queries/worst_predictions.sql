@@ -9,7 +9,8 @@ SELECT
     patient,
     any_value(target) AS target,
     avg(prediction) AS prediction,
-    avg(coalesce(1 - probabilities[TRY_CAST(target + 1 AS INT)], abs(prediction - target))) AS error
+    avg(CASE WHEN (SELECT record ->> '$.study.task.kind' FROM runs WHERE study = $study AND latest) = 'regression'
+        THEN abs(prediction - target) ELSE 1 - probabilities[TRY_CAST(target + 1 AS INT)] END) AS error
 FROM predictions
 WHERE study = $study AND split = $split AND target IS NOT NULL AND model <> 'trivial'
 GROUP BY population, configuration, cohort, patient

@@ -3,17 +3,16 @@
 import lifelines
 import numpy as np
 import pytest
-from lifelines.statistics import logrank_test
 from numpy.testing import assert_allclose
 from sksurv import metrics
 from sksurv.compare import compare_survival
 from sksurv.util import Surv
 
-from slidelake.evaluation import censored, weighted
+from slidelake.evaluation import censored
+from tests.evaluation.resamples import censored_just_later, resampled
 
 COUNT = 90
-WEIGHTS = np.vstack([np.ones(COUNT), weighted.resamples(COUNT, 2)])
-SAMPLES = [np.repeat(np.arange(COUNT), row.astype(int)) for row in WEIGHTS]
+WEIGHTS, SAMPLES = resampled(COUNT, 2)
 
 
 @pytest.fixture(params=[0, 6], ids=["tied", "distinct"])
@@ -30,26 +29,24 @@ def cohort(request):
 def test_concordance(cohort, monkeypatch):
     monkeypatch.setattr(censored, "_EVENTS_AT_ONCE", 16)
     time, event, risk = cohort
-    everyone = Surv.from_arrays(event, time)
-    for harrell, uno, sample in zip(*censored.concordance(WEIGHTS, *cohort, until=9), SAMPLES, strict=True):
+    importance = np.stack([np.ones(COUNT), censored.censoring_weights(time, event, time) ** 2 * (time < 9)])
+    everyone = censored_just_later(time, event)
+    for harrell, uno, sample in zip(*censored.concordance(WEIGHTS, *cohort, importance), SAMPLES, strict=True):
         assert harrell == pytest.approx(lifelines.utils.concordance_index(time[sample], -risk[sample], event[sample]))
         assert uno == pytest.approx(metrics.concordance_index_ipcw(everyone, everyone[sample], risk[sample], tau=9)[0])
 
 
-@pytest.mark.parametrize("at", [3, 7.5])
-def test_time_dependent_auc_and_brier_score(cohort, at):
-    time, event, risk = cohort
-    everyone = Surv.from_arrays(event, time)
-    for auc, brier, sample in zip(*censored.auc_brier(WEIGHTS, *cohort, at=at), SAMPLES, strict=True):
-        assert auc == pytest.approx(metrics.cumulative_dynamic_auc(everyone, everyone[sample], risk[sample], at)[0][0])
-        assert brier == pytest.approx(metrics.brier_score(everyone, everyone[sample], 1 - risk[sample], at)[1][0])
+@pytest.mark.parametrize("at", [3, 7.5, 12])
+def test_the_weighted_share_of_events_is_kaplan_meiers(cohort, at):
+    happened, importance = censored.status_by(*cohort[:2], at)
+    assert importance.mean() == pytest.approx(1)
+    expected = 1 - lifelines.KaplanMeierFitter().fit(*cohort[:2]).predict(at)
+    assert np.mean(importance * happened) == pytest.approx(expected)
 
 
-def test_log_rank(cohort):
+def test_the_hazard_ratio_is_that_of_the_log_rank_table(cohort):
     time, event, group = *cohort[:2], cohort[2] > 0.5
-    for p, ratio, sample in zip(*censored.log_rank(WEIGHTS, time, event, group), SAMPLES, strict=True):
-        high, low = sample[group[sample]], sample[~group[sample]]
-        assert p == pytest.approx(logrank_test(time[high], time[low], event[high], event[low]).p_value)
+    for ratio, sample in zip(censored.hazard_ratio(WEIGHTS, time, event, group), SAMPLES, strict=True):
         table = compare_survival(Surv.from_arrays(event, time)[sample], group[sample], return_stats=True)[2]
         low_rate, high_rate = table["observed"] / table["expected"]
         assert ratio == pytest.approx(high_rate / low_rate)
@@ -67,8 +64,6 @@ def test_kaplan_meier_and_its_interval(cohort):
 def test_what_cannot_be_known_is_undefined(cohort):
     time, event, risk = cohort
     nobody = np.zeros_like(event)
-    assert np.isnan(censored.concordance(WEIGHTS, time, nobody, risk, until=9)).all()
-    assert np.isnan(censored.auc_brier(WEIGHTS, *cohort, at=time.max())).all()  # nobody is followed beyond it
-    assert np.isnan(censored.auc_brier(WEIGHTS, *cohort, at=0.5)[0]).all()  # nobody has had the event
+    assert np.isnan(censored.concordance(WEIGHTS, time, nobody, risk, np.ones((1, COUNT)))).all()
     for events, group in [(event, nobody), (event, ~nobody), (nobody, risk > 0.5)]:
-        assert np.isnan(censored.log_rank(WEIGHTS, time, events, group)).all()
+        assert np.isnan(censored.hazard_ratio(WEIGHTS, time, events, group)).all()

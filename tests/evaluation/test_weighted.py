@@ -11,22 +11,17 @@ from scipy import stats
 from sklearn import metrics
 
 from slidelake.evaluation import weighted
+from tests.evaluation.resamples import resampled
 
 cases = given(seed=st.integers(0, 999), count=st.integers(1, 40), levels=st.sampled_from([1, 2, 5, 10**6]))
-
-
-def resampled(count):
-    weights = np.vstack([np.ones(count), weighted.resamples(count, 1)])
-    return weights, [np.repeat(np.arange(count), row.astype(int)) for row in weights]
 
 
 @cases
 def test_areas_under_the_curves(seed, count, levels):
     rng, (weights, samples) = np.random.default_rng(seed), resampled(count)
     positive, scores, among = rng.random(count) < 0.4, rng.integers(levels, size=count) / 7, rng.random(count) < 0.8
-    for found, sample in zip(
-        np.transpose(weighted.auroc_auprc(weights, positive, scores, among)), samples, strict=True
-    ):
+    areas = [area(weights * among, positive, scores) for area in (weighted.auroc, weighted.average_precision)]
+    for found, sample in zip(np.transpose(areas), samples, strict=True):
         pair = positive[sample[among[sample]]], scores[sample[among[sample]]]
         defined = len(set(pair[0])) == 2
         assert_allclose(
@@ -48,25 +43,12 @@ def test_decisions(seed, count):
 def test_correlations_and_calibration(seed, count, levels):
     rng, (weights, samples) = np.random.default_rng(seed), resampled(count)
     prediction, target = 1000.1 + rng.integers(levels, size=count) / 7, 1.0 * rng.integers(9, size=count)
-    found = [weighted.pearson(weights, prediction, target), weighted.spearman(weights, prediction, target)]
+    found = [weighted.pearson(weights, target, prediction), weighted.spearman(weights, target, prediction)]
     found += weighted.calibration(weights, target, prediction)
     for own, sample in zip(np.transpose(found), samples, strict=True):
-        pair, expected = (prediction[sample], target[sample]), [np.nan] * 4
+        pair = prediction[sample], target[sample]
+        expected = [0 if np.ptp(pair[1]) else np.nan] * 2 + [np.nan] * 2  # a constant prediction scores as chance
         if np.ptp(pair[0]):
             with warnings.catch_warnings(action="ignore"):  # of constant targets
                 expected = [stats.pearsonr(*pair)[0], stats.spearmanr(*pair)[0], *stats.linregress(*pair)[:2]]
         assert_allclose(own, expected, rtol=1e-6, atol=1e-6)
-
-
-def test_resamples_are_the_same_every_time_and_give_scipys_interval():
-    values, weights = np.random.default_rng(1).exponential(size=80), weighted.resamples(80, 4000)
-    assert np.array_equal(weights[:10], weighted.resamples(80, 10))
-    assert (weights.sum(axis=1) == 80).all()
-    expected = stats.bootstrap([values], np.mean, method="percentile", rng=2).confidence_interval
-    assert_allclose(weighted.interval(weighted.mean(weights, values)), expected, atol=0.02)
-
-
-@pytest.mark.parametrize(("undefined", "has_interval"), [(0, True), (10, True), (11, False), (100, False)])
-def test_an_interval_needs_nine_in_ten_resamples(undefined, has_interval):
-    samples = np.where(np.arange(100) < undefined, np.nan, np.arange(100.0))
-    assert np.isfinite(weighted.interval(samples)).tolist() == [has_interval] * 2

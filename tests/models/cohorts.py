@@ -95,9 +95,12 @@ def fit(cohort, settings, task, folds=(0,)):
 
 def score(cohort, settings, task):
     """The task's main metric on the test patients."""
-    (trained,), labelled, test = fit(cohort, settings, task), read(cohort, task), cohort.split().test
-    task = configuration_of(settings, labelled.task).adapt(labelled.task)
-    columns = task.decode(trained.outputs[test], trained.calibration)
+    (trained,), labelled, split = fit(cohort, settings, task), read(cohort, task), cohort.split()
+    task, test = configuration_of(settings, labelled.task).adapt(labelled.task), split.test
+    sides = {"train": split.train, "validation": split.validation}
+    columns = task.decode(
+        trained.outputs[test], task.finish(trained.calibration, labelled.targets, trained.outputs, **sides)
+    )
     return task.metrics(np.ones((1, len(test))), labelled.targets[test], columns)[task.main_metric][0]
 
 

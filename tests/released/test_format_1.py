@@ -11,6 +11,7 @@ import pytest
 
 import slidelake
 from slidelake.sql.bags import assemble_bags
+from slidelake.sql.freshness import study_states
 from slidelake.sql.session import Session
 from slidelake.store.store import Store
 
@@ -58,6 +59,11 @@ def test_it_opens_whole_and_gives_the_same_rows(lake, recorded):
     assert_gives(lake, recorded["relations"])
     assert_gives(lake.at("share"), recorded["snapshot"])
     assert any(table.num_rows for table in lake.status().values())
+
+
+def test_its_run_says_how_it_was_scored(lake):
+    assert lake.sql("SELECT scoring FROM runs").fetchall() == [("pooled over folds",)]
+    assert study_states(Store(lake.uri))["share"].startswith("out of date")
 
 
 def test_compacting_changes_no_row(lake, recorded):
@@ -146,6 +152,7 @@ def test_it_can_be_trained_on_and_logs_beside_its_earlier_runs(lake, recorded):
     study = recorded["study"] | {"grid": {"extractor": "tiny", "model": "linear"}}
     lake.run(study | {"patients": study["patients"] + " AND patient < 'case-12'"})
     assert lake.sql("SELECT count(DISTINCT patient) FROM predictions").fetchall() == [(12,)]
+    assert lake.sql("SELECT scoring FROM runs WHERE latest").fetchall() == [("ranked within folds",)]
     runs = {run for (run,) in lake.sql("SELECT run FROM runs").fetchall()}
     with closing(sqlite3.connect(Path(lake.uri, "mlflow", "mlflow.db"))) as database:
         logged = {run for (run,) in database.execute("SELECT value FROM tags WHERE key = 'slidelake.run'")}

@@ -24,6 +24,7 @@ def add_run(store, run, day, predictions, metrics):
     scores = [dict(zip(["configuration", "metric", "scope", "value"], it, strict=True)) for it in metrics]
     rolls = {"test": {"left_out": {"no target": [["c", f"{run} one"]]}}, "away": {"left_out": {}}}
     record = {"main_metric": "r", "populations": {'all "of" them': {"rolls": rolls}}}
+    record["study"] = {"task": {"kind": "regression"}}
     runs.commit_run(
         store,
         runs.Run(run, "s", datetime.datetime(2020, 1, day, tzinfo=datetime.UTC), run, record),

@@ -1,5 +1,6 @@
 import shutil
 
+import lance
 import numpy as np
 import pytest
 import torch
@@ -13,6 +14,7 @@ from slidelake.reports.results import Results
 from slidelake.reports.study import study_page
 from slidelake.store.runs import finished_fits
 from slidelake.store.store import Store
+from slidelake.studies import plan, scoring
 from slidelake.studies.run import run_study
 from slidelake.studies.study import load_study
 from tests.studies.cohorts import add_cohort, write_vectors
@@ -51,16 +53,17 @@ def described(finished):
 def test_stored_metrics_are_those_of_the_stored_predictions(lake):
     run(lake, grid=QUICK | {"width": [4, 8]}, seeds=[0, 1], external={"away": AWAY})
     rows = lake.sql("""SELECT configuration, split, list(target > 42), list(prediction) FROM predictions
-        GROUP BY configuration, split, seed""").fetchall()
+        GROUP BY configuration, split, seed, fold""").fetchall()
     areas = {}
     for name, split, positive, scores in rows:
-        assert len(scores) == {"test": 40, "away": 12}[split]
+        assert len(scores) == {"test": 20, "away": 12}[split]
         areas.setdefault((name, split), []).append(roc_auc_score(positive, scores))
     board = lake.query("leaderboard", study="s").project("configuration, split, value, low, high").fetchall()
     assert {name for name, *_ in board} == {"a attmil width=4", "a attmil width=8", "a linear", "selected", "trivial"}
     for name, split, value, low, high in board:
         assert value == pytest.approx(np.mean(areas[name, split]))
-        assert split == "away" or low <= value <= high
+        assert split == "away" or value == 1 or low <= value <= high
+    assert set(areas["trivial", "test"]) == {0.5}
     assert min(areas["a linear", "test"]) > 0.9
     differences = "SELECT configuration, split, versus, value FROM metrics WHERE scope = 'difference' AND metric = $m"
     for name, split, versus, value in lake.sql(differences, m="auroc_gt42").fetchall():
@@ -68,10 +71,8 @@ def test_stored_metrics_are_those_of_the_stored_predictions(lake):
 
 
 def test_selected_follows_inner_validation_fold_by_fold(lake, monkeypatch):
-    from slidelake.studies import run as running
-
-    seen, score_arm = [], running.score_arm
-    monkeypatch.setattr(running, "score_arm", lambda *given: seen.extend(score_arm(*given)) or seen)
+    seen, score = [], scoring.score
+    monkeypatch.setattr(scoring, "score", lambda *given: seen.extend(score(*given)) or seen)
     run(lake, grid=QUICK | {"learning_rate": [1e-6, 0.05]}, task="regression")
     slow, quick, _, selected, _ = seen
     for chosen, *rivals in zip(selected.members, slow.members, quick.members, strict=True):
@@ -112,6 +113,31 @@ def test_changed_data_or_settings_never_reuse_a_fit(lake, tmp_path):
     lake.import_features("home", tmp_path / "new", extractor="a", replace=True)
     assert new_fits() == 2
     assert lake.sql("SELECT count(*) FROM predictions WHERE study = 's' AND model = 'linear'").fetchall()[0] == (40,)
+
+
+def test_scoring_in_another_way_trains_nothing(lake, monkeypatch):
+    def stored():
+        return lake.sql("SELECT prediction FROM predictions WHERE split = 'away' ORDER BY model, patient").fetchall()
+
+    study = {"grid": QUICK | {"bag_size": 6, "clusters": 3}, "external": {"away": AWAY}}
+    run(lake, **study)
+    with_training = stored()
+    monkeypatch.setattr(trainer, "train", lambda *_, **__: pytest.fail("a fit was trained again"))
+    monkeypatch.setattr(plan, "code_version", lambda: "with another comment")
+    task = {"kind": "regression", "thresholds": ["<20", "median"], "sensitivity": 0.8}
+    assert run(lake, **study | {"task": task}).record["main_metric"] == "auroc_lt20"
+    run(lake, **study | {"external": {"away": f"{AWAY} AND patient < 'away-05'"}})
+    assert len(stored()) == 3 * 5
+    lance.dataset(Store(lake.uri)["fits"].uri).delete("checkpoint IS NULL")  # the external sets' outputs
+    run(lake, **study)
+    np.testing.assert_allclose(stored(), with_training, atol=1e-3)
+
+
+def test_another_version_of_the_training_code_trains_again(lake, monkeypatch):
+    before = run(lake).record["fits"]
+    monkeypatch.setattr(plan, "TRAINING_VERSION", plan.TRAINING_VERSION + 1)
+    monkeypatch.setattr(plan, "code_version", lambda: "the next")
+    assert set(run(lake).record["fits"]).isdisjoint(before)
 
 
 def test_clusters_are_kept_and_redone_only_for_a_patient_whose_slides_change(lake, tmp_path):

@@ -3,7 +3,7 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from sklearn import metrics
 
 from slidelake.errors import InputError
@@ -76,10 +76,12 @@ def test_losses(loss, classes):
 @pytest.mark.parametrize("classes", [2, 4])
 def test_metrics(classes):
     task, targets, outputs = noisy(classes)
-    truth, called, average = targets[:, 0].astype(int), outputs.argmax(axis=1), "binary" if classes == 2 else "macro"
-    pair = [it[:, 1] if classes == 2 else it for it in (np.eye(classes)[truth], softmax(outputs, axis=1))]
+    columns = decoded(task, targets, outputs)
+    truth, probabilities = targets[:, 0].astype(int), columns["probabilities"]
+    called, average = task.rows(None, columns)["predicted_class"].astype(int), "binary" if classes == 2 else "macro"
+    pair = [it[:, 1] if classes == 2 else it for it in (np.eye(classes)[truth], probabilities)]
     precision, recall, f1, _ = metrics.precision_recall_fscore_support(truth, called, average=average)
-    assert metrics_of(task, targets, decoded(task, targets, outputs)) == pytest.approx(
+    assert metrics_of(task, targets, columns) == pytest.approx(
         {
             "auroc": metrics.roc_auc_score(*pair),
             "auprc": metrics.average_precision_score(*pair),
@@ -88,9 +90,43 @@ def test_metrics(classes):
             "precision": precision,
             "recall": recall,
             "f1": f1,
+            "brier": np.mean((pair[0] - pair[1]) ** 2),
         }
         | {f"recall_{code}": it for code, it in enumerate(metrics.recall_score(truth, called, average=None))}
     )
+
+
+def shrunken(count, seed, **settings):
+    """A fifth are positive, and the model's log odds are a third of the true ones, and too low."""
+    rng = np.random.default_rng(seed)
+    truth = rng.random(count) < 0.2
+    log_odds = 1.2 * rng.normal(1.2 * truth) - 0.72 + np.log(0.25)
+    outputs = np.column_stack([np.zeros(count), log_odds / 3 - 1])
+    return read(truth, **settings).task, 1.0 * truth[:, None], outputs, expit(log_odds)
+
+
+def test_probabilities_are_calibrated_and_the_call_has_the_best_balanced_accuracy():
+    task, targets, outputs, true_chances = shrunken(3000, 0)
+    columns = decoded(task, targets, outputs)
+    assert np.abs(columns["prediction"] - true_chances).mean() < 0.01
+    false_rate, true_rate, _ = metrics.roc_curve(targets[:, 0], outputs[:, 1])
+    found = metrics_of(task, targets, columns)
+    assert found["balanced_accuracy"] == pytest.approx(0.5 + max(true_rate - false_rate) / 2)
+    assert found["recall"] > 0.6  # where calling at 0.5 would find a quarter
+
+
+def test_a_sensitivity_is_reached_on_new_patients():
+    recalls = []
+    for seed in range(40):
+        task, targets, outputs, _ = shrunken(1000, seed, sensitivity=0.9)
+        calibration = task.finish({}, targets, outputs, train=np.arange(100), validation=np.arange(100, 250))
+        recalls.append(metrics_of(task, targets[250:], task.decode(outputs[250:], calibration))["recall"])
+    assert 0.89 <= np.mean(recalls) <= 0.94
+
+
+def test_a_sensitivity_needs_two_classes():
+    with pytest.raises(InputError, match="sensitivity is for two"):
+        read(["a", "b", "c"], sensitivity=0.9)
 
 
 def test_the_trivial_predictor_calls_the_majority_class():

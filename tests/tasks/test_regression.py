@@ -7,9 +7,9 @@ from scipy import special, stats
 from sklearn import metrics
 
 from slidelake.errors import InputError
-from slidelake.evaluation import weighted
 from slidelake.tasks.base import ensemble
-from slidelake.tasks.regression import Regression
+from slidelake.tasks.regression import Regression, direction, threshold_name
+from tests.evaluation.resamples import resampled
 from tests.tasks.common import assert_constant_is_best, decoded, loss_of, metrics_of
 
 RNG = np.random.default_rng(0)
@@ -87,9 +87,9 @@ def test_metrics_at_a_threshold(threshold):
 
 
 def test_continuous_metrics_of_a_resample():
-    task, weights = Regression(loss="unbounded_mse"), weighted.resamples(200, 1)
-    columns = decoded(task, TARGETS, OUTPUTS) | {"margin": np.full(200, 10.0)}
-    sample = np.repeat(np.arange(200), weights[0].astype(int))
+    task, (weights, (_, sample)) = Regression(loss="unbounded_mse"), resampled(200)
+    columns = decoded(task, TARGETS, OUTPUTS)
+    columns |= {"low": columns["prediction"] - 10, "high": columns["prediction"] + 10}
     target, prediction = TARGET[sample], columns["prediction"][sample]
     bins = stats.binned_statistic(target, (target - prediction) ** 2, bins=7, range=(TARGET.min(), TARGET.max()))[0]
     expected = {
@@ -102,24 +102,43 @@ def test_continuous_metrics_of_a_resample():
         "binned_rmse": np.nanmean(np.sqrt(bins)),
         "coverage": np.mean(np.abs(target - prediction) <= 10),
     } | {f"binned_rmse_{number}": it for number, it in enumerate(np.sqrt(bins))}
-    found = {name: it[0] for name, it in task.metrics(weights, TARGETS, columns).items()}
+    found = {name: it[1] for name, it in task.metrics(weights, TARGETS, columns).items()}
     assert found == pytest.approx(expected, nan_ok=True)
 
 
 def test_undefined_metrics_stay_undefined():
     task = Regression(thresholds=[">42", ">1000"])
     found = metrics_of(task, TARGETS, decoded(task, TARGETS, np.full((200, 1), -3.0)))
-    for name in ("pearson", "spearman", "calibration_slope", "precision_gt42", "auroc_gt1000", "recall_gt1000_tuned"):
+    for name in ("calibration_slope", "precision_gt42", "auroc_gt1000", "recall_gt1000_tuned"):
         assert np.isnan(found[name]), name
-    assert (found["auroc_gt42"], found["recall_gt42"]) == (0.5, 0)
+    assert (found["auroc_gt42"], found["pearson"], found["spearman"], found["recall_gt42"]) == (0.5, 0, 0, 0)
 
 
-def test_the_decision_point_is_tuned_on_validation_patients_alone():
+def test_only_the_validation_patients_outputs_decide_the_call_and_the_probability():
     task, sides = Regression(thresholds=["median"]), {"train": np.arange(100), "validation": np.arange(100, 150)}
-    elsewhere = ~np.isin(np.arange(200), sides["validation"])[:, None]
     calibration = task.calibrate(TARGETS[:150])
-    scrambled = np.where(elsewhere, TARGETS[::-1], TARGETS), np.where(elsewhere, -OUTPUTS, OUTPUTS)
-    assert task.finish(calibration, *scrambled, **sides) == task.finish(calibration, TARGETS, OUTPUTS, **sides)
+    other_targets = np.vstack([TARGETS[:150], 99 - TARGETS[150:]])
+    other_outputs = np.vstack([-OUTPUTS[:100], OUTPUTS[100:150], -OUTPUTS[150:]])
+    expected = task.finish(calibration, TARGETS, OUTPUTS, **sides)
+    assert task.finish(calibration, other_targets, other_outputs, **sides) == expected
+
+
+@pytest.mark.parametrize("threshold", [">1.2", "<-1.2"])
+def test_predictions_that_shrink_to_the_mean_still_find_the_positives(threshold):
+    rng = np.random.default_rng(0)
+    seen = rng.normal(0, 0.6, 4000)
+    targets = (seen + rng.normal(0, 0.8, 4000))[:, None]
+    task, name = Regression(loss="unbounded_mse", thresholds=[threshold]), threshold_name(threshold)
+    columns = decoded(task, targets, seen[:, None])
+    found = metrics_of(task, targets, columns)
+    assert found[f"recall_{name}"] < 0.2 < 0.65 < found[f"recall_{name}_tuned"]
+    true_chances = stats.norm.sf(1.2, direction(threshold) * seen, 0.8)
+    assert np.abs(columns["probabilities"][:, 0] - true_chances).mean() < 0.01
+
+
+def test_a_sensitivity_needs_a_threshold():
+    with pytest.raises(InputError, match="sensitivity needs a threshold"):
+        Regression.parse({"sensitivity": 0.9}, source="study")
 
 
 def test_an_ensemble_takes_the_mean_prediction_and_the_median_cut_off():

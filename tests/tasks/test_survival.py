@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy.special import expit
+from scipy.special import expit, softmax
 from sksurv import metrics
 from sksurv.linear_model import CoxPHSurvivalAnalysis
 from sksurv.linear_model.coxph import BreslowEstimator, CoxPHOptimizer
@@ -16,6 +16,7 @@ from sksurv.util import Surv
 from slidelake.errors import InputError
 from slidelake.tasks.classification import Classification
 from slidelake.tasks.survival import Survival
+from tests.evaluation.resamples import censored_just_later
 from tests.models import cohorts
 from tests.tasks.common import assert_constant_is_best, decoded, loss_of, metrics_of
 
@@ -79,8 +80,31 @@ def test_reported_times_are_the_quartiles_of_the_events_unless_given():
     assert read(TIME, EVENT, times=[60, 12]).task.times == (12, 60)
 
 
-def test_a_horizon_gives_two_classes_without_those_censored_before_it():
-    labelled = read([10, 60, 61, 60, 90, 59], [1, 1, 1, 0, 0, 0], horizon=60, loss="mse")
+@pytest.mark.parametrize("horizon", [5, 20, 45])
+def test_at_a_horizon_the_censored_are_allowed_for_and_the_risk_is_kaplan_meiers(horizon):
+    labelled = read(TIME, EVENT, horizon=horizon)
+    task, targets = labelled.task, labelled.targets
+    risk = 1 - lifelines.KaplanMeierFitter().fit(TIME, EVENT).predict(horizon)
+    assert labelled.left_out == [None] * 120
+    assert f"{risk:.1%} have an event by then" in task.describe(targets)
+    encoded = task.encode(targets, task.calibrate(targets))
+    assert softmax(task.constant(encoded))[1] == pytest.approx(risk, abs=0.005)  # what training aims at
+    columns = decoded(task, targets, np.column_stack([0 * RISK, RISK]))
+    chances, outcomes = columns["prediction"], censored_just_later(TIME, EVENT)
+    found = metrics_of(task, targets, columns)
+    assert found["auroc"] == pytest.approx(metrics.cumulative_dynamic_auc(outcomes, outcomes, RISK, horizon)[0][0])
+    assert found["brier"] == pytest.approx(metrics.brier_score(outcomes, outcomes, 1 - chances, horizon)[1][0])
+    assert [target is None for target in task.rows(targets, columns)["target"]] == list(~EVENT & (horizon > TIME))
+
+
+def test_a_horizon_beyond_the_follow_up_is_refused():
+    labelled = read(TIME, EVENT, horizon=1826)
+    with pytest.raises(InputError, match="Give the horizon in the unit of time"):
+        labelled.task.strata(labelled.targets)
+
+
+def test_the_papers_way_drops_those_censored_before_the_horizon():
+    labelled = read([10, 60, 61, 60, 90, 59], [1, 1, 1, 0, 0, 0], horizon=60, loss="mse", censored="drop")
     assert labelled.task == Classification(classes=["no_event", "event"], loss="mse")
     assert labelled.targets[:5, 0].tolist() == [1, 1, 0, 0, 0]
     assert labelled.left_out == [*[None] * 5, "censored before the horizon"]
@@ -160,17 +184,21 @@ def test_metrics(loss):
     task = Survival(loss=loss, times=[5, 20])
     columns = decoded(task, TARGETS, np.tile(RISK[:, None] - 1, task.width))
     high, chances = np.median(RISK) < RISK, columns["probabilities"]
-    log_rank = lifelines.statistics.logrank_test(TIME[high], TIME[~high], EVENT[high], EVENT[~high])
-    found = metrics_of(task, TARGETS, columns)
+    found, outcomes = metrics_of(task, TARGETS, columns), censored_just_later(TIME, EVENT)
     assert found["c_index"] == pytest.approx(metrics.concordance_index_censored(EVENT, TIME, RISK)[0])
-    assert found["c_index_uno"] == pytest.approx(metrics.concordance_index_ipcw(OUTCOMES, OUTCOMES, RISK, tau=20)[0])
-    assert found["log_rank_p"] == pytest.approx(log_rank.p_value)
+    assert found["c_index_uno"] == pytest.approx(metrics.concordance_index_ipcw(outcomes, outcomes, RISK, tau=20)[0])
     assert found["hazard_ratio"] > 1
-    aucs = metrics.cumulative_dynamic_auc(OUTCOMES, OUTCOMES, RISK, [5, 20])[0]
+    aucs = metrics.cumulative_dynamic_auc(outcomes, outcomes, RISK, [5, 20])[0]
     assert_allclose([found["auc_at_5"], found["auc_at_20"]], aucs)
-    briers = metrics.brier_score(OUTCOMES, OUTCOMES, 1 - chances, [5, 20])[1]
+    briers = metrics.brier_score(outcomes, outcomes, 1 - chances, [5, 20])[1]
     assert_allclose([found["brier_at_5"], found["brier_at_20"]], briers)
     assert np.array_equal(task.rows(TARGETS, columns)["predicted_class"] == "high risk", high)
+
+
+def test_what_follow_up_cannot_tell_is_undefined():
+    task = Survival(loss="cox", times=[0.5, 999])
+    found = metrics_of(task, TARGETS, decoded(task, TARGETS, RISK[:, None]))
+    assert np.isnan([found["auc_at_0.5"], found["auc_at_999"], found["brier_at_999"]]).all()
 
 
 @pytest.mark.parametrize("loss", Survival.losses)
@@ -193,7 +221,4 @@ def test_risk_is_the_log_hazard_ratio_to_the_median_patient_whatever_the_baselin
 
 @pytest.mark.parametrize("loss", Classification.losses)
 def test_the_horizon_form_is_learned_with_either_loss(loss):
-    cohort = cohorts.planted()
-    followed = [it is None for it in Survival(horizon=0.7).read(cohort.rows).left_out]
-    kept = cohorts.Cohort([cohort.patients[it] for it in np.flatnonzero(followed)], cohort.rows.filter(followed))
-    assert cohorts.score(kept, {}, Survival(horizon=0.7, loss=loss)) > 0.8
+    assert cohorts.score(cohorts.planted(), {}, Survival(horizon=0.7, loss=loss)) > 0.8

@@ -15,8 +15,9 @@ RIDGE = Regression(loss="unbounded_mse")
 
 
 def fit(encoded, task, features=FEATURES):
-    weight, bias, held_out = linear.fit_head(torch.from_numpy(features), encoded, np.arange(60), task)
-    return features @ weight.numpy().T + bias.numpy(), held_out
+    thirds = np.split(np.arange(60), 3)
+    weight, bias, held_out = linear.fit_head(torch.from_numpy(features), encoded, np.arange(60), task, thirds)
+    return features @ weight.numpy().T + bias.numpy(), np.concatenate(held_out)
 
 
 @pytest.fixture
@@ -43,3 +44,11 @@ def test_the_strength_is_chosen_on_patients_that_the_head_has_not_seen():
     assert np.corrcoef(held_out[:, 0], noise)[0, 1] < 0.4
     _, held_out = fit(np.column_stack([SIGNAL, np.ones(60)]), RIDGE, FEATURES[:, :6].copy())
     np.testing.assert_allclose(held_out[:, 0], SIGNAL, atol=0.03)
+
+
+def test_held_out_patients_targets_have_no_say_in_their_own_head(one_strength):
+    targets = np.column_stack([SIGNAL, np.ones(60)])
+    changed = targets.copy()
+    changed[:20, 0] = 5 * RANDOM.normal(size=20)
+    (_, before), (_, after) = fit(targets, RIDGE), fit(changed, RIDGE)
+    np.testing.assert_allclose(after[:20], before[:20])

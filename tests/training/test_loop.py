@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit
 
 from slidelake import onednn
 from slidelake.bags.bag import Bag
+from slidelake.tasks.classification import Classification
 from slidelake.tasks.regression import Regression
 from slidelake.training import loop
 from slidelake.training.configuration import Optimiser, configure
@@ -46,7 +48,7 @@ def test_the_loop_is_pytorchs_adamw_with_its_one_cycle_schedule():
     torch.manual_seed(0)
     stack = Stack([network := settings.network(8, TASK)], pool.device)
     encoded = np.column_stack([SHARES, np.ones(41)])
-    phase = supervised_phase(stack, pool, [Split(0, 0, only, only, only, only)], settings, TASK, [encoded])
+    phase, _ = supervised_phase(stack, pool, [Split(0, 0, only, only, only, only)], settings, TASK, TARGETS, [encoded])
     scores = iter(range(0, -40, -1))
     phase = replace(phase, judge=lambda: torch.tensor([float(next(scores))]))
     loop.descend(stack, pool, [loop.Course(only, 0, 0)], phase, loop.Peers(), lambda: None)
@@ -90,9 +92,22 @@ def test_the_checkpoint_is_the_one_with_the_lowest_validation_loss():
         SPLITS[:1], configuration(epochs=12, learning_rate=0.1, batch_size=4), TASK, pool_of(PATIENTS), noise
     )
     own, curve = SPLITS[0].validation, fit.curves["validation_loss"]
-    error = (TASK.decode(fit.outputs, fit.calibration)["prediction"][own] - noise[own, 0]) / fit.calibration["unit"]
+    error = expit(fit.outputs[own, 0]) - TASK.encode(noise, fit.calibration)[own, 0]
     assert np.argmin(curve) < 11
     assert np.mean(error**2) == pytest.approx(min(curve), rel=1e-4)
+
+
+def test_each_half_of_the_validation_patients_is_scored_at_the_checkpoint_that_the_other_would_choose():
+    task, noise = Classification(classes=["a", "b"]), 1.0 * np.random.default_rng(1).integers(2, size=(41, 1))
+    split = SPLITS[0]
+    halves = split.validation_halves(noise)
+    others = [replace(split, validation=split.validation[halves != half]) for half in (0, 1)]
+    settings = configure({"extractor": "e", "width": 8, "epochs": 12, "learning_rate": 0.1, "batch_size": 4}, task, "")
+    whole, *chosen = train([split, *others], settings, task, pool_of(PATIENTS), noise)
+    for half, fit in enumerate(chosen):
+        own = halves == half
+        np.testing.assert_allclose(whole.impartial[own], fit.outputs[split.validation[own]], atol=1e-3)
+    assert np.abs(whole.impartial - whole.outputs[split.validation]).max() > 0.1
 
 
 @pytest.mark.parametrize("model", ["attmil", "linear"])

@@ -17,12 +17,34 @@ from slidelake.store.store import Store
 _MOST_STACKED = 32
 _STACKED_VALUES = {0: 1 << 17, 1: 1 << 28}  # by GPUs: a CPU gains from stacking only where bags are tiny
 _PATIENTS_CLUSTERED_AT_ONCE = 128
+_BRIEF_VALUES = 1 << 31
 
 
 def unfinished(store: Store, wanted: Sequence[Fits]) -> list[Fits]:
+    """The fits to train, and then those that are trained but have not seen the external sets."""
     done = finished_fits(store)
-    rest = (Fits(it.source, it.configuration, {k: v for k, v in it.splits.items() if k not in done}) for it in wanted)
-    return [it for it in rest if it.splits]
+    rest = [
+        replace(fits, splits={key: split for key, split in fits.splits.items() if key not in done}) for fits in wanted
+    ]
+    for fits in wanted:
+        if external := fits.external:
+            unseen = {key: split for key, split in fits.splits.items() if key in done and external.key(key) not in done}
+            rest.append(replace(fits, source=external.source, splits=unseen))
+    return [fits for fits in rest if fits.splits]
+
+
+def count_untrained(missing: Sequence[Fits]) -> int:
+    return sum(len(fits.splits) for fits in missing if not fits.trained)
+
+
+def is_brief(sources: Sequence[Source], missing: Sequence[Fits]) -> bool:
+    """Whether a CPU would be done with these before Ray had started."""
+    bags = (
+        len(fits.splits) * len(sources[fits.source].bags) * fits.configuration.bagging.evaluation_bags
+        for fits in missing
+    )
+    values = sum(count * bag_values(sources[fits.source], fits) for count, fits in zip(bags, missing, strict=True))
+    return not count_untrained(missing) and values < _BRIEF_VALUES
 
 
 def shape_for(resources: Resources, missing: Sequence[Fits], data_parallel: bool) -> Shape:

@@ -1,21 +1,18 @@
 """What a training worker does: cluster patients, load their bags once, and train stacks of fits."""
 
-import io
-import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import safetensors.torch
 import torch
 
-from slidelake import remote
 from slidelake.bags.bag import Patches, join_slides
 from slidelake.bags.clusters import cluster_patients
 from slidelake.bags.pool import Pool, choose_tier
 from slidelake.bags.sharing import CAN_SHARE
+from slidelake.cluster import fit_rows
 from slidelake.console import log
 from slidelake.errors import SlidelakeError
 from slidelake.settings import digest
@@ -25,7 +22,7 @@ from slidelake.store.store import Store, StoredExtractor
 from slidelake.tasks.base import Task
 from slidelake.threads import ahead
 from slidelake.training.configuration import Configuration
-from slidelake.training.fits import Trained, train
+from slidelake.training.fits import apply, train
 from slidelake.training.loop import Peers
 from slidelake.training.memory import watch_memory
 from slidelake.training.splits import Split
@@ -46,6 +43,16 @@ class Source:
     def lengths(self) -> list[int]:
         return [sum(part.patches for part in bag) for bag in self.bags]
 
+    def first(self, count: int) -> "Source":
+        return replace(self, patients=self.patients[:count], bags=self.bags[:count], targets=self.targets[:count])
+
+    def after(self, count: int) -> "Source":
+        return replace(self, patients=self.patients[count:], bags=self.bags[count:], targets=self.targets[count:])
+
+    def digest(self) -> str:
+        """Of its bags."""
+        return digest(self.extractor.record["method"], [[part.identity() for part in bag] for bag in self.bags])
+
     def clustering(self, patient: int, k: int) -> str:
         parts = [part.identity() for part in self.bags[patient]]
         return digest(self.extractor.name, self.extractor.record["method"], self.patients[patient], k, parts)
@@ -63,14 +70,40 @@ class Clustering:
 
 
 @dataclass(frozen=True)
+class External:
+    """The external sets' patients. Their outputs are stored apart, so that other sets need no new training."""
+
+    source: int
+    """The one that holds them alone."""
+    digest: str
+    patients: int
+
+    def key(self, fit: str) -> str:
+        return digest(fit, self.digest)
+
+
+@dataclass(frozen=True)
 class Fits:
     source: int
     configuration: Configuration
     splits: dict[str, Split]
     """By the fit's key."""
+    external: External | None = None
+
+    @property
+    def trained(self) -> bool:
+        """Whether all that is left to do is to apply them to the external sets."""
+        return self.external is not None and self.source == self.external.source
+
+    @property
+    def stored_keys(self) -> list[str]:
+        """Of their rows in the lake."""
+        return [*self.splits, *(map(self.external.key, self.splits) if self.external else ())]
 
     @property
     def epochs(self) -> int:
+        if self.trained:
+            return 0
         optimiser, pretraining = self.configuration.optimiser, self.configuration.pretraining
         return (optimiser.epochs if optimiser else 0) + (pretraining.pretraining_epochs if pretraining else 0)
 
@@ -107,33 +140,39 @@ class Trainer:
 
     def fit(self, work: Fits, advance: Callable[[int], None]) -> None:
         """`advance` is told how many fits have just finished an epoch."""
-        source, keys = self._sources[work.source], list(work.splits)
-        pool = self._pool(work.source, work.configuration.bagging.k)
-        started, peak_memory = time.monotonic(), watch_memory(self._device)
+        keys, pool = list(work.splits), self._pool(work.source, work.configuration.bagging.k)
         try:
-            arguments = list(work.splits.values()), work.configuration, source.task, pool, source.targets
-            trained = train(*arguments, peers=self._peers, advance=lambda: advance(len(keys)))
+            rows = self._apply(work, pool) if work.trained else self._train(work, pool, lambda: advance(len(keys)))
         except torch.OutOfMemoryError:
-            trained = []  # handled below, once the exception has let go of the tensors
-        if trained:
-            cost = {"seconds": time.monotonic() - started, "memory_gb": peak_memory() / 1e9}
-            self._record(dict(zip(keys, trained, strict=True)), {key: it / len(keys) for key, it in cost.items()})
+            rows = []  # handled below, once the exception has let go of the tensors
+        if rows:
+            if self._peers.rank == 0:
+                fit_rows.store_rows(self._store, rows)
         elif len(keys) == 1 or self._peers.count > 1:
             raise SlidelakeError(f"{work.configuration.model} does not fit on the GPU. Lower bag_size or batch_size.")
         else:
             for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]):
-                self.fit(Fits(work.source, work.configuration, {key: work.splits[key] for key in half}), advance)
+                self.fit(replace(work, splits={key: work.splits[key] for key in half}), advance)
 
-    def _record(self, fits: dict[str, Trained], cost: dict[str, float]) -> None:
+    def _train(self, work: Fits, pool: Pool, advance: Callable[[], None]) -> list[fit_rows.Row]:
+        source, count = self._sources[work.source], len(work.splits)
+        started, peak_memory = time.monotonic(), watch_memory(self._device)
+        arguments = list(work.splits.values()), work.configuration, source.task, pool, source.targets
+        trained = train(*arguments, peers=self._peers, advance=advance)
+        cost = {"seconds": (time.monotonic() - started) / count, "memory_gb": peak_memory() / 1e9 / count}
+        own = len(source.bags) - (work.external.patients if work.external else 0)
         rows = []
-        for key, fit in fits.items():
-            np.save(outputs := io.BytesIO(), fit.outputs)
-            record = json.dumps({"calibration": fit.calibration, "curves": fit.curves, "cost": cost})
-            checkpoint = safetensors.torch.save(fit.state)
-            rows.append({"fit": key, "record": record, "outputs": outputs.getvalue(), "checkpoint": checkpoint})
-        if self._peers.rank == 0:
-            table = self._store["fits"]
-            remote.patiently(lambda: table.append(table.rows(rows)), table.uri)
+        for key, fit in zip(work.splits, trained, strict=True):
+            rows.append(fit_rows.of_fit(key, replace(fit, outputs=fit.outputs[:own]), cost))
+            if work.external:
+                rows.append(fit_rows.of_outputs(work.external.key(key), fit.outputs[own:]))
+        return rows
+
+    def _apply(self, work: Fits, pool: Pool) -> list[fit_rows.Row]:
+        assert work.external
+        states = fit_rows.read_states(self._store, list(work.splits))
+        outputs = apply(states, work.configuration, self._sources[work.source].task, pool)
+        return list(map(fit_rows.of_outputs, map(work.external.key, work.splits), outputs))
 
     def _pool(self, number: int, k: int | None) -> Pool:
         source = self._sources[number]

@@ -1,1 +1,1 @@
-"""Splits and metrics."""
+"""Metrics, their intervals, and the calibration of predictions."""

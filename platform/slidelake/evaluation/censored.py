@@ -1,6 +1,5 @@
 """Metrics of survival predictions, weighted as in `weighted`. A higher risk means an earlier event."""
 
-import math
 from typing import Literal
 
 import numpy as np
@@ -28,21 +27,30 @@ def survival_interval(survival: Array, greenwood: Array) -> tuple[Array, Array]:
     return survival**stretch, survival ** (1 / stretch)
 
 
-def step(times: Array, values: Array, at: Array | float, *, start: float) -> Array:
-    return np.concatenate([[start], values])[np.searchsorted(times, at, side="right")]
+def step(times: Array, values: Array, at: Array | float, *, start: float, just_before: bool = False) -> Array:
+    return np.concatenate([[start], values])[np.searchsorted(times, at, side="left" if just_before else "right")]
 
 
-def censoring_weights(time: Array, event: Array, at: Array | float) -> Array:
-    """1 ÷ the chance of still being followed at `at`; 0 once nobody is."""
+def censoring_weights(time: Array, event: Array, at: Array) -> Array:
+    """1 ÷ G(t−), the chance of being followed until `at`: an event is seen even if follow-up ends at that very time."""
     times, followed, _ = kaplan_meier(time, ~event, first=event)
-    chance = step(times, followed, at, start=1.0)
+    chance = step(times, followed, at, start=1.0, just_before=True)
     return np.divide(1, chance, out=np.zeros_like(chance, float), where=chance > 0)
 
 
-def concordance(weights: Array, time: Array, event: Array, risk: Array, *, until: float) -> tuple[Array, Array]:
-    """Harrell's C-index, and Uno's over the events before `until`."""
-    importance = np.stack([np.ones(len(time)), censoring_weights(time, event, time) ** 2 * (time < until)])
-    agreeing, comparable = np.zeros((2, 2, len(weights)))
+def known_by(time: Array, event: Array, at: float) -> Array:
+    """Whose status at that time is known."""
+    return event | (time >= at)
+
+
+def status_by(time: Array, event: Array, at: float) -> tuple[Array, Array]:
+    """Who has had the event by `at`, and the importance that undoes censoring: 0 where that is not known."""
+    return event & (time <= at), known_by(time, event, at) * censoring_weights(time, event, np.minimum(time, at))
+
+
+def concordance(weights: Array, time: Array, event: Array, risk: Array, importance: Array) -> Array:
+    """(kinds, weightings): a C-index for each row of `importance`, which weights a pair by its earlier event."""
+    agreeing, comparable = np.zeros((2, len(importance), len(weights)))
     events, narrow = np.flatnonzero(event), weights.astype(np.float32)
     for start in range(0, len(events), _EVENTS_AT_ONCE):
         own = events[start : start + _EVENTS_AT_ONCE]
@@ -50,21 +58,11 @@ def concordance(weights: Array, time: Array, event: Array, risk: Array, *, until
         agrees = outlives * (0.5 + 0.5 * np.sign(risk[own] - risk[:, None]))
         for total, pairs in ((agreeing, agrees), (comparable, outlives)):
             total += importance[:, own] @ (weights[:, own] * (narrow @ pairs.astype(np.float32))).T
-    harrell, uno = weighted.ratio(agreeing, comparable)
-    return harrell, uno
+    return weighted.ratio(agreeing, comparable)
 
 
-def auc_brier(weights: Array, time: Array, event: Array, incidence: Array, *, at: float) -> tuple[Array, Array]:
-    """The cumulative/dynamic AUC and the Brier score of the predicted chance of an event by `at`."""
-    case, control = event & (time <= at), time > at
-    importance = case * censoring_weights(time, event, time) + control * censoring_weights(time, event, at)
-    auc, _ = weighted.auroc_auprc(weights * importance, case, incidence, among=case | control)
-    brier = weighted.mean(weights, importance * (case - incidence) ** 2)
-    return auc, np.where(weights @ control > 0, brier, np.nan)
-
-
-def log_rank(weights: Array, time: Array, event: Array, group: Array) -> tuple[Array, Array]:
-    """The p-value that `group` and the rest differ, and the ratio of their observed to expected events."""
+def hazard_ratio(weights: Array, time: Array, event: Array, group: Array) -> Array:
+    """Of `group` to the rest: the ratio of their observed to expected events, as the log-rank test counts them."""
     event_times, everybody = np.unique(time[event]), np.ones_like(event)
 
     def from_each_event_time(among: Array, side: Literal["left", "right"] = "right") -> Array:
@@ -72,13 +70,9 @@ def log_rank(weights: Array, time: Array, event: Array, group: Array) -> tuple[A
         latest_first, totals = weighted.running_totals(weights, -time, among)
         return totals.take(np.searchsorted(latest_first, -event_times, side), axis=1)
 
-    everyone, events = (
-        from_each_event_time(everybody),
-        from_each_event_time(event) - from_each_event_time(event, "left"),
-    )
-    observed, part = weights @ (1.0 * (event & group)), from_each_event_time(group) / np.maximum(everyone, 1)
-    expected, total = (events * part).sum(axis=1), events.sum(axis=1)
-    variance = (events * part * (1 - part) * (everyone - events) / np.maximum(everyone - 1, 1)).sum(axis=1)
-    chi_square = weighted.ratio((observed - expected) ** 2, variance)
-    hazard_ratio = weighted.ratio(observed * (total - expected), expected * (total - observed))
-    return np.array([math.erfc(math.sqrt(value / 2)) for value in chi_square]), hazard_ratio
+    events = from_each_event_time(event) - from_each_event_time(event, "left")
+    share_at_risk = from_each_event_time(group) / np.maximum(from_each_event_time(everybody), 1)
+    observed = weights @ (1.0 * (event & group))
+    expected = (events * share_at_risk).sum(axis=1)
+    total = events.sum(axis=1)
+    return weighted.ratio(observed * (total - expected), expected * (total - observed))

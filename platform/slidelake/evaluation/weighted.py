@@ -1,7 +1,7 @@
 """Metrics under many weightings of the same patients at once.
 
-`weights` is (weightings, patients), so one call gives the pooled value, each fold's, and every bootstrap
-resample's. A value that is undefined under a weighting is NaN.
+`weights` is (weightings, patients), so one call gives a metric's value and that of every bootstrap
+resample. A value that is undefined under a weighting is NaN.
 """
 
 from typing import Literal
@@ -37,21 +37,26 @@ def running_totals(weights: Array, values: Array, among: Array) -> tuple[Array, 
     return values[order], totals
 
 
-def auroc_auprc(weights: Array, positive: Array, scores: Array, among: Array | bool = True) -> tuple[Array, Array]:
-    """The second is the average precision. Both are sums over the positive patients, highest score first."""
-    hit_scores, hits = running_totals(weights, -scores, positive & among)
-    miss_scores, misses = running_totals(weights, -scores, ~positive & among)
-    own, positives, negatives = np.diff(hits), hits[:, -1], misses[:, -1]
-    # For each positive: the negatives that score higher, those that score no lower, and the positives that do.
+def auroc(weights: Array, positive: Array, scores: Array) -> Array:
+    hit_scores, hits = running_totals(weights, -scores, positive)
+    miss_scores, misses = running_totals(weights, -scores, ~positive)
+    # For each positive: the negatives that score higher, and those that score no lower.
     above, down_to = (misses.take(np.searchsorted(miss_scores, hit_scores, side), axis=1) for side in _SIDES)
+    return 1 - ratio(np.einsum("ij,ij->i", np.diff(hits), above + down_to), 2 * hits[:, -1] * misses[:, -1])
+
+
+def average_precision(weights: Array, positive: Array, scores: Array) -> Array:
+    hit_scores, hits = running_totals(weights, -scores, positive)
+    miss_scores, misses = running_totals(weights, -scores, ~positive)
+    # For each positive: the positives that score no lower, and the negatives that do.
     found = hits.take(np.searchsorted(hit_scores, hit_scores, "right"), axis=1)
-    auroc = 1 - ratio(np.einsum("ij,ij->i", own, above + down_to), 2 * positives * negatives)
-    precision = found / np.maximum(found + down_to, 1e-300)
-    return auroc, ratio(np.einsum("ij,ij->i", own, precision), positives * (negatives > 0))
+    false_alarms = misses.take(np.searchsorted(miss_scores, hit_scores, "right"), axis=1)
+    precision = found / np.maximum(found + false_alarms, 1e-300)
+    return ratio(np.einsum("ij,ij->i", np.diff(hits), precision), hits[:, -1] * (misses[:, -1] > 0))
 
 
-def decisions(weights: Array, positive: Array, called: Array, among: Array | bool = True) -> dict[str, Array]:
-    cells = [truth & call & among for truth in (positive, ~positive) for call in (called, ~called)]
+def decisions(weights: Array, positive: Array, called: Array) -> dict[str, Array]:
+    cells = [truth & call for truth in (positive, ~positive) for call in (called, ~called)]
     found, missed, false_alarms, cleared = (weights @ np.column_stack(cells).astype(float)).T
     recall, specificity = ratio(found, found + missed), ratio(cleared, cleared + false_alarms)
     return {
@@ -79,17 +84,20 @@ def _moments(weights: Array, x: Array, y: Array) -> tuple[Array, Array, Array]:
     return expect(x * y) - centre_x * centre_y, spread_x, spread_y
 
 
-def pearson(weights: Array, x: Array, y: Array) -> Array:
-    covariance, spread_x, spread_y = _moments(weights, x, y)
-    return ratio(covariance, np.sqrt(spread_x * spread_y))
+def pearson(weights: Array, target: Array, prediction: Array) -> Array:
+    """A constant prediction ranks nobody, so it scores 0, as it scores an AUROC of 0.5."""
+    covariance, target_spread, spread = _moments(weights, target, prediction)
+    return np.where((spread == 0) & (target_spread > 0), 0, ratio(covariance, np.sqrt(target_spread * spread)))
 
 
-def spearman(weights: Array, x: Array, y: Array) -> Array:
-    def ranks(values: Array) -> Array:
-        counts, levels = by_level(weights, values)
-        return (counts.cumsum(axis=1) - counts / 2).take(levels, axis=1)
+def ranks(weights: Array, values: Array) -> Array:
+    """For each patient, the weight of those below them, and half that of their equals."""
+    counts, levels = by_level(weights, values)
+    return (counts.cumsum(axis=1) - counts / 2).take(levels, axis=1)
 
-    return pearson(weights, ranks(x), ranks(y))
+
+def spearman(weights: Array, target: Array, prediction: Array) -> Array:
+    return pearson(weights, ranks(weights, target), ranks(weights, prediction))
 
 
 def calibration(weights: Array, target: Array, prediction: Array) -> tuple[Array, Array]:
@@ -97,18 +105,3 @@ def calibration(weights: Array, target: Array, prediction: Array) -> tuple[Array
     covariance, spread, _ = _moments(weights, prediction, target)
     slope = ratio(covariance, spread)
     return slope, mean(weights, target) - slope * mean(weights, prediction)
-
-
-def resamples(patients: int, count: int) -> Array:
-    """Bootstrap weights. Seeded, so that every configuration is scored on the same resamples."""
-    draws = np.random.default_rng(0).integers(patients, size=(count, patients))
-    return np.stack([np.bincount(draw, minlength=patients) for draw in draws]).astype(float)
-
-
-def interval(samples: Array) -> tuple[float, float]:
-    """The central 95%, unless over a tenth of the resamples leave the metric undefined."""
-    defined = samples[np.isfinite(samples)]
-    if len(defined) < 0.9 * len(samples) or not len(defined):
-        return np.nan, np.nan
-    low, high = np.percentile(defined, [2.5, 97.5])
-    return float(low), float(high)

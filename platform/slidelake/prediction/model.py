@@ -18,11 +18,12 @@ from slidelake.errors import InputError, counted, unknown
 from slidelake.models.network import Network
 from slidelake.outputs import replacing
 from slidelake.prediction.conditions import Names, without_names
+from slidelake.prediction.first_format import upgraded
 from slidelake.prediction.training_set import lake_of_run, names_of, training_fingerprints, training_names
 from slidelake.settings import Settings, digest
 from slidelake.store import runs
 from slidelake.store.store import Store, StoredExtractor
-from slidelake.tasks.base import Calibration, Task
+from slidelake.tasks.base import Bounds, Calibration, Task
 from slidelake.tasks.choice import AnyTask
 from slidelake.training import novelty
 from slidelake.training.configuration import Configuration, configure
@@ -48,8 +49,7 @@ class Card(Settings):
     patches: str | None
     calibrations: list[Calibration]
     """One for each member of the ensemble."""
-    margin: float | None
-    """For regression, half the width of the prediction interval."""
+    bounds: Bounds
     salt: str
     trained_on: list[str]
     """Salted digests of the training slides' fingerprints. Format 1 has digests of names among them."""
@@ -146,6 +146,8 @@ class Model:
             weights = (folder / _WEIGHTS).read_bytes()
             if hashlib.sha256(weights).hexdigest() != values.pop(_CHECKSUM):
                 raise ValueError(f"{_WEIGHTS} is damaged, or another model's")
+            if version == 1:
+                values |= upgraded(values["task"], values["calibrations"], values.pop("margin"))
             model = cls(Card.parse(values, source=folder / _CARD), safetensors.torch.load(weights))
             if len(model.networks()) != len(model.card.calibrations):
                 raise ValueError(f"{_CARD} describes another number of fits")
@@ -154,7 +156,9 @@ class Model:
             raise InputError(f"{folder} is not a whole slidelake model ({cause}). Export it again.") from None
         if version == 1:
             log.warning(
-                "%s has format 1, from which patients' names can be worked out. Export it again to share it.", folder
+                "%s has format 1, from which patients' names can be worked out, and whose probabilities and intervals "
+                "are not calibrated. Run its study again, and export the new model.",
+                folder,
             )
         return model
 
@@ -187,6 +191,9 @@ class Model:
         names = Names.in_lake(lake_of_run(store, run), filter(None, [slides, patches]), patients)
         shared_slides, in_slides = without_names(slides, names)
         shared_patches, in_patches = without_names(patches, names) if patches else (None, 0)
+        if "scoring" not in run.record:
+            calibrations = [json.loads(stored[key]["record"])["calibration"] for key in own["final"]]
+            own = own | upgraded(described["task"], calibrations, own["margin"])
         card = Card(
             code_version=run.record["code_version"],
             study=run.study,
@@ -197,8 +204,8 @@ class Model:
             extractor=extractor,
             slides=shared_slides,
             patches=shared_patches,
-            calibrations=[json.loads(stored[key]["record"])["calibration"] for key in own["final"]],
-            margin=own["margin"],
+            calibrations=own["calibrations"],
+            bounds=own["bounds"],
             salt=run.id,
             trained_on=sorted(_salted(run.id, training_fingerprints(store, run, population, extractor.name))),
         )

@@ -21,7 +21,7 @@ from slidelake.outputs import write_csv
 from slidelake.prediction.folder import SCORES_FILE, patient_folder, replace_prediction, require_room
 from slidelake.prediction.intake import Failures, choose_slides, embed_missing, enter_files, patients_of
 from slidelake.prediction.model import Model
-from slidelake.prediction.outcome import headline, score_columns
+from slidelake.prediction.outcome import headline, how_calls_are_made, score_columns
 from slidelake.prediction.scorer import Evidence, Scorer
 from slidelake.sql.bags import Part, assemble_bags, read_part, read_slides
 from slidelake.sql.session import Session
@@ -210,6 +210,8 @@ class _Prediction:
                 write_csv(file, list(rows[0]), (list(row.values()) for row in rows))
             replace_prediction(out, draft)
         log.info("%s%s", scored, f": {out / SCORES_FILE}" if out else ".")
+        for sentence in how_calls_are_made(self._model):
+            log.info("%s", sentence)
         if seen := [row["patient"] for row in rows if row["trained_on"]]:
             log.warning("The model was trained on %s, so their scores are no test of it.", some(seen))
         if strange := [row["patient"] for row in rows if row["unfamiliar"]]:

@@ -13,6 +13,8 @@ from slidelake.training.configuration import without_upsampling
 
 Block = str | dict[str, Any]
 
+_AVERAGED = "Mean over the configurations with these settings"
+
 
 def table(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> dict[str, Any]:
     return {"kind": "table", "title": title, "header": list(header), "rows": [list(row) for row in rows]}
@@ -80,7 +82,7 @@ def upsampling(results: Results) -> Iterator[Block]:
         painter = figures.bars(
             [str(it + 1) for it in range(len(binned))], series, xlabel="Seventh of the target's range", ylabel="RMSE"
         )
-        yield figures.figure(f"{setting}: error by target", painter)
+        yield figures.figure(f"{setting}: error by target", painter, stating=_AVERAGED)
     yield "A tuned decision point is chosen on inner validation, for the model trained without upsampling."
     for setting in results.settings:
         rows = []
@@ -98,7 +100,8 @@ def upsampling(results: Results) -> Iterator[Block]:
 
 
 def _mean(results: Results, setting: Setting, metric: str, **wanted: Any) -> float:
-    return float(np.mean([results.value(setting, name, metric) for name, _ in results.matching(**wanted)]))
+    values = [results.value(setting, name, metric) for name, _ in results.matching(**wanted)]
+    return float(np.mean(values)) if values else float("nan")
 
 
 def bags(results: Results) -> Iterator[Block]:
@@ -113,15 +116,16 @@ def bags(results: Results) -> Iterator[Block]:
             )
             sized = [(name, it["bag_size"]) for name, it in results.matching(model=model) if it["bag_size"] != "all"]
             for metric in [it for it in (results.main, "rmse") if it in results.metrics and len(sized) > 2]:
-                medians = np.array([results.value(setting, name, metric, "median") for name, _ in sized])
-                r = weighted.pearson(np.ones((1, len(sized))), np.array([size for _, size in sized], float), medians)
+                found = np.array([results.value(setting, name, metric) for name, _ in sized])
+                r = weighted.pearson(np.ones((1, len(sized))), np.array([size for _, size in sized], float), found)
                 correlations.append([str(setting), model, metric, number(float(r[0]))])
         for key, values, fixed in curves:
             series = {
-                it: [_typical(results, setting, results.main, bag_size=size, **{key: it}, **fixed) for size in steps]
+                it: [_mean(results, setting, results.main, bag_size=size, **{key: it}, **fixed) for size in steps]
                 for it in values
             }
             title = f"{setting}: {fixed.get('model', 'sampling')}"
-            yield figures.figure(title, figures.lines(steps, series, xlabel="Bag size", ylabel=results.main))
+            painter = figures.lines(steps, series, xlabel="Bag size", ylabel=results.main)
+            yield figures.figure(title, painter, stating=_AVERAGED)
     if correlations:
         yield table("Correlation with bag size", ["Patients", "Model", "Metric", "Pearson's r"], correlations)

@@ -6,5 +6,7 @@ from typing import NamedTuple
 class Headline(NamedTuple):
     label: str
     value: float
-    limits: tuple[float, float] | None
-    """The ends of its colour scale, where the model has any: a slide of low scores alone then shows no red."""
+    limits: tuple[float, float]
+    """The ends of its colour scale. They are the model's, so that a slide of low scores alone shows no red."""
+    calls: list[str]
+    """Sentences on how the model calls a class."""

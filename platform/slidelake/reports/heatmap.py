@@ -20,6 +20,7 @@ LONGEST_PX = 640
 _BAR_PX, _FONT_PX, _GAP_PX, _FOOT_PX = 420, 20, 16, 120
 _OPACITY = 0.65
 _PATCH_GREY = 215
+_MOST_ATTENTION = 4
 
 
 @dataclass(frozen=True)
@@ -115,19 +116,13 @@ def tint(canvas: Overview, layout: Layout, panel: Panel) -> np.ndarray:
     )
 
 
-def score_scale(scores: np.ndarray, limits: tuple[float, float] | None) -> ScalarMappable:
-    low, high = limits if limits and limits[0] < limits[1] else _usual_range(scores)
-    return ScalarMappable(Normalize(low, high), "RdYlBu_r")
+def score_scale(limits: tuple[float, float]) -> ScalarMappable:
+    return ScalarMappable(Normalize(*limits), "RdYlBu_r")
 
 
-def attention_scale(attention: np.ndarray) -> ScalarMappable:
-    return ScalarMappable(Normalize(*_usual_range(attention)), "viridis")
-
-
-def _usual_range(values: np.ndarray) -> tuple[float, float]:
-    low, high = np.percentile(values, [1, 99])
-    spare = max(0.0, 0.01 * max(abs(low), abs(high), 1e-6) - (high - low)) / 2  # or rounding would look like a pattern
-    return low - spare, high + spare
+def attention_scale() -> ScalarMappable:
+    """The same for every patient, or attention that is all but even would look like a pattern."""
+    return ScalarMappable(Normalize(0, _MOST_ATTENTION), "viridis")
 
 
 def as_geojson(layout: Layout, scene: Bounds | None, scores: Panel, attention: np.ndarray) -> dict[str, Any]:

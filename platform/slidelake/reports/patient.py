@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,36 +40,46 @@ def write_patient(
     folder: Path, card: Any, row: Mapping[str, Any], headline: Headline, slides: Sequence[ScoredSlide]
 ) -> None:
     """`card` is the model's, and `row` the patient's in the table of scores."""
-    # One scale for all of a patient's slides, so that a colour means the same on each.
-    scores, attention = np.concatenate([it.scores for it in slides]), np.concatenate([it.attention for it in slides])
-    score_scale = heatmap.score_scale(scores, headline.limits)
-    attention_scale = None if np.allclose(attention, 1, atol=1e-4) else heatmap.attention_scale(attention)
+    score_scale = heatmap.score_scale(headline.limits)
+    attends = not all(np.allclose(slide.attention, 1, atol=1e-4) for slide in slides)
     shown = []
     for slide in slides:
         panels = [heatmap.Panel(slide.scores, f"{headline.label}, from each patch alone", score_scale)]
-        if attention_scale:
-            panels.append(heatmap.Panel(slide.attention, "Attention (1 is an even share)", attention_scale))
+        if attends:
+            panels.append(heatmap.Panel(slide.attention, "Attention (1 is an even share)", heatmap.attention_scale()))
         shown.append(_write_slide(folder, slide, panels))
-    details = {_in_words(name): value for name, value in row.items() if name not in _SHOWN_APART}
     page = render(
         "patient.html",
         title=f"Patient {row['patient']}",
         card=card,
         row=row,
         headline=headline,
-        details=details,
+        details=dict(_details(row, thresholds=card.task.kind == "regression")),
         slides=shown,
-        attends=attention_scale is not None,
+        attends=attends,
     )
     with replacing(folder / "index.html") as draft:
         draft.write_text(page, "utf-8")
 
 
-def _in_words(column: str) -> str:
-    if found := re.fullmatch(r"class_(gt|ge|lt|le)(.+)", column):
-        return f"Class at {_COMPARISONS[found[1]]} {found[2]}"
-    words = re.sub(r"^probability_event_by_", "Probability of an event by ", column)
-    words = re.sub(r"^class_", "Class at the ", re.sub(r"^probability_", "Probability of ", words))
+def _details(row: Mapping[str, Any], *, thresholds: bool) -> Iterator[tuple[str, str]]:
+    for column, value in row.items():
+        if column not in _SHOWN_APART and not column.startswith(("low_", "high_")):
+            text = number(value) if isinstance(value, float) else str(value)
+            if f"low_{column}" in row:
+                text += f" (90% interval {number(row[f'low_{column}'])} to {number(row[f'high_{column}'])})"
+            yield _in_words(column, thresholds=thresholds), text
+
+
+def _in_words(column: str, *, thresholds: bool) -> str:
+    kind, _, name = column.partition("_")
+    if thresholds and name:
+        found = re.fullmatch(r"(gt|ge|lt|le)(.+)", name)
+        threshold = f"{_COMPARISONS[found[1]]} {found[2]}" if found else f"the {name}"
+        return f"Class at {threshold}" if kind == "class" else f"Probability of being positive at {threshold}"
+    words = re.sub(
+        r"^probability_", "Probability of ", re.sub(r"^probability_event_by_", "probability_an event by ", column)
+    )
     return words[0].upper() + words[1:]
 
 

@@ -48,10 +48,9 @@ class Results:
         return self.table("predictions")
 
     def predictions(self, setting: Setting, configuration: str) -> pa.Table:
-        """Of the first seed."""
+        """Of every seed."""
         here = (pc.field("population") == setting.population) & (pc.field("split") == setting.split)
-        rows = self._predictions.filter(here & (pc.field("configuration") == configuration))
-        return rows if rows["seed"].null_count else rows.filter(pc.field("seed") == rows["seed"][0])
+        return self._predictions.filter(here & (pc.field("configuration") == configuration))
 
     def find(self, setting: Setting, configuration: str, metric: str, scope: str = "pooled") -> list[dict[str, Any]]:
         return self._index.get((*setting, configuration, metric, scope), [])

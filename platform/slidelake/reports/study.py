@@ -4,15 +4,13 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
 from slidelake.encoders.catalogue import ENCODERS
 from slidelake.errors import some
-from slidelake.reports import comparisons, figures
+from slidelake.reports import comparisons
 from slidelake.reports.comparisons import Block, table
 from slidelake.reports.outline import outlines
 from slidelake.reports.page import number, render
+from slidelake.reports.plots import plots
 from slidelake.reports.results import Results, Setting, estimate
 
 _HEADLINES = (
@@ -91,15 +89,18 @@ def _pretrained_on(extractor: dict[str, Any]) -> tuple[str, ...]:
 def _results(results: Results) -> Iterator[Block]:
     resamples = results.run.record["study"]["resamples"]
     yield (
-        f"Pooled over patients and averaged over seeds, with 95% intervals from {resamples:,} "
-        "resamples of the patients. Differences are paired. The trivial predictor never sees a slide. The top row of "
-        "many is flattered by having been picked"
+        "Metrics of ranking, such as AUROC, C-index and correlations, are taken within each test fold and averaged "
+        "over folds and seeds. Errors and calls are pooled. The 95% intervals come from "
+        f"{resamples:,} resamples, and allow for the training patients that folds share. Differences are paired. "
+        "The trivial predictor never sees a slide. The top row of many is flattered by having been picked"
         + (
             "; “selected” is not: in each fold it is the MIL configuration that did best on inner validation."
             if "selected" in results.names
             else "."
         )
     )
+    for population, described in results.populations.items():
+        yield from ({"kind": "notice", "text": f"{population}: {note}."} for note in described["scoring_notes"])
     others = [it for it in _HEADLINES if it in results.metrics and it != results.main]
     for setting in results.settings:
         training, validation = (setting._replace(split=it) for it in ("training", "validation"))
@@ -131,38 +132,7 @@ def _results(results: Results) -> Iterator[Block]:
                 for name in results.ranked(setting)
             ),
         )
-        yield from _plots(results, setting)
-
-
-def _plots(results: Results, setting: Setting) -> Iterator[Block]:
-    """Of the MIL configuration that did best on inner validation, and of its linear rival."""
-    task, validation = results.populations[setting.population]["task"], setting._replace(split="validation")
-    best, settings = max(
-        results.matching(), key=lambda it: np.nan_to_num(results.value(validation, it[0], results.main, "mean"), nan=-1)
-    )
-    shown = {name: results.predictions(setting, name) for name in (best, f"{settings['extractor']} linear")}
-    if task["kind"] == "survival":
-        for name, rows in shown.items():
-            p_value = number(results.value(setting, name, "log_rank_p"))
-            yield figures.figure(f"{name}: log-rank p {p_value}", figures.kaplan_meier(rows))
-        return
-    if task["kind"] == "regression":
-        yield from (figures.figure(name, figures.predicted_against_true(rows)) for name, rows in shown.items())
-    if task["kind"] == "classification" and len(task["classes"]) > 2:
-        truth, chances = shown[best]["target"].to_numpy(), np.array(shown[best]["probabilities"].to_pylist())
-        curves = {name: (truth == code, chances[:, code]) for code, name in enumerate(task["classes"])}
-        yield figures.figure(f"{best}: each class against the rest", figures.roc(curves))
-    elif task.get("thresholds") or task["kind"] == "classification":
-        title = f"Target {task['thresholds'][0]}" if task.get("thresholds") else f"Class {task['classes'][1]}"
-        yield figures.figure(title, figures.roc({name: _binary(rows, task) for name, rows in shown.items()}))
-
-
-def _binary(rows: pa.Table, task: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    classes, scores = rows["target_class"].to_numpy(), rows["prediction"].to_numpy()
-    if task["kind"] == "classification":
-        return classes == task["classes"][1], scores
-    scored = classes != "middle"
-    return classes[scored] == "positive", (-scores if task["thresholds"][0].startswith("<") else scores)[scored]
+        yield from plots(results, setting)
 
 
 def _all_metrics(results: Results) -> Iterator[Block]:

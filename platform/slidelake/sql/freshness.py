@@ -11,7 +11,7 @@ from slidelake.sql.bags import patients_table
 from slidelake.sql.failure import sql_errors
 from slidelake.sql.session import Session
 from slidelake.sql.text import literal, quoted
-from slidelake.store.runs import Run, read_runs
+from slidelake.store.runs import FIRST_SCORING, Run, read_runs
 from slidelake.store.schemas import FIRST_FILTER
 from slidelake.store.store import Store
 
@@ -64,7 +64,11 @@ def _of_patients(session: Session, sql: str) -> list[dict[str, Any]]:
 def study_states(store: Store) -> dict[str, str]:
     """For each study, a few words on its latest run."""
     session, latest = Session(store), {run.study: run for run in read_runs(store)}
-    return {study: _state(store, session, run) for study, run in latest.items()}
+    states = {study: _state(store, session, run) for study, run in latest.items()}
+    for study, run in latest.items():
+        if states[study] == UP_TO_DATE and "scoring" not in run.record:
+            states[study] = f"out of date: its metrics were {FIRST_SCORING}"
+    return states
 
 
 def _state(store: Store, session: Session, run: Run) -> str:

@@ -10,6 +10,7 @@ from slidelake.sql import stream
 from slidelake.sql.labels import read_disputes
 from slidelake.sql.source import Source
 from slidelake.sql.text import literal
+from slidelake.store.runs import FIRST_SCORING
 from slidelake.store.schemas import FIRST_FILTER, SLIDE_QUALITY
 from slidelake.store.sheets import read_sheets
 from slidelake.store.store import Store, StoredExtractor
@@ -141,7 +142,11 @@ _FIXED: dict[str, Definition] = {
         "clusters",
         "embedded",
     ),
-    "runs": _over(f"SELECT run, study, time, run IN {_LATEST_RUNS} AS latest, record FROM _runs", "runs"),
+    "runs": _over(
+        f"""SELECT run, study, time, run IN {_LATEST_RUNS} AS latest, record,
+            coalesce(record ->> 'scoring', '{FIRST_SCORING}') AS scoring FROM _runs""",
+        "runs",
+    ),
     "predictions": _over(
         f"SELECT * EXCLUDE (run) FROM _predictions WHERE run IN {_LATEST_RUNS}", "predictions", "runs"
     ),

@@ -13,6 +13,9 @@ from slidelake.errors import unknown
 from slidelake.store.store import Store
 from slidelake.store.table import Table
 
+SCORING, FIRST_SCORING = "ranked within folds", "pooled over folds"
+"""How a run's metrics were taken. The first release's runs do not record it."""
+
 
 @dataclass(frozen=True)
 class Run:

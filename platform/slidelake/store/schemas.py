@@ -34,6 +34,7 @@ PREDICTIONS = pa.schema(
     | _PATIENT
     | {"target": _REAL, "prediction": _REAL, "time": _REAL, "event": pa.bool_()}
     | {"target_class": _TEXT, "predicted_class": _TEXT, "probabilities": pa.list_(_REAL)}
+    | {"low": _REAL, "high": _REAL, "standard_scores": pa.list_(_REAL)}
 )
 METRICS = pa.schema(
     _RESULT | {"metric": _TEXT, "scope": _TEXT, "versus": _TEXT} | dict.fromkeys(["value", "low", "high"], _REAL)

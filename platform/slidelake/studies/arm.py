@@ -37,13 +37,19 @@ class Arm:
     def settings(self) -> dict[str, dict[str, Any]]:
         return {name: it.flat() for name, it in self.configurations.items()}
 
+    @property
+    def training_count(self) -> int:
+        """These patients come first, before the external sets'."""
+        return len(self.population.own.targets)
+
     @functools.cached_property
-    def data_digests(self) -> dict[str, str]:
-        task, targets = self.population.own.task.model_dump(mode="json"), self.population.targets.tolist()
-        shared = digest(task, self.population.patients, targets, self.links.groups.tolist())
+    def training_digests(self) -> dict[str, str]:
+        """By extractor: all of the data that decides a fit's weights."""
+        own, groups = self.population.own, self.links.groups[: self.training_count]
+        task = own.task.model_dump(mode="json", exclude={"loss", *own.task.scoring_settings})
+        shared = digest(task, list(own.targets), own.matrix().tolist(), groups.tolist())
         return {
-            name: digest(shared, it.extractor.record["method"], [[part.identity() for part in bag] for bag in it.bags])
-            for name, it in self.sources.items()
+            name: digest(shared, source.first(self.training_count).digest()) for name, source in self.sources.items()
         }
 
     def describe(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ Fingerprints = dict[PatientKey, dict[str, str]]
 @dataclass(frozen=True)
 class Links:
     groups: np.ndarray
-    """Of the training patients."""
+    """Of the training patients, and then of each external set's."""
     copies: list[list[PatientKey]]
     """Each is a set of patients who have the same slide."""
     notes: list[str]
@@ -33,13 +33,18 @@ def link_patients(study: Study, population: Population, by_extractor: Collection
     _require_other_names(study, population)
     _require_other_slides(population, fingerprints)
     _require_other_groups(study, population)
-    training, groups = list(enumerate(population.own.targets)), population.own.groups
-    names = [(number, _person(study, patient)) for number, patient in training]
-    slides = [(number, fingerprint) for number, patient in training for fingerprint in fingerprints[patient]]
-    grouped = [(number, _spelling(value)) for number, patient in training for value in groups.get(patient, ())]
+    groups = np.concatenate([_groups(study, roll, fingerprints) for roll in population.rolls.values()])
     copies = _copies(fingerprints)
     notes = [*_copy_notes(population, copies), *_group_notes(study, population)]
-    return Links(link(names, slides, grouped, count=len(training)), copies, notes)
+    return Links(groups, copies, notes)
+
+
+def _groups(study: Study, roll: Roll, fingerprints: Fingerprints) -> np.ndarray:
+    patients = list(enumerate(roll.targets))
+    names = [(number, _person(study, patient)) for number, patient in patients]
+    slides = [(number, fingerprint) for number, patient in patients for fingerprint in fingerprints[patient]]
+    grouped = [(number, _spelling(value)) for number, patient in patients for value in roll.groups.get(patient, ())]
+    return link(names, slides, grouped, count=len(patients))
 
 
 def _person(study: Study, patient: PatientKey) -> PatientKey | str:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from slidelake.cluster.trainer import Fits, Source
+from slidelake.cluster.trainer import External, Fits, Source
 from slidelake.settings import digest
 from slidelake.sql.session import Session
 from slidelake.studies.arm import Arm
 from slidelake.studies.population import Population, about
 from slidelake.studies.study import Study
 from slidelake.training.configuration import Upsampling
+from slidelake.training.fits import TRAINING_VERSION
 from slidelake.training.splits import Split, Splitter
 from slidelake.version import __version__
 
@@ -24,7 +25,7 @@ _DECIDING_CODE = ("bags", "evaluation", "models", "studies", "tasks", "training"
 
 @functools.cache
 def code_version() -> str:
-    """The release, and a digest of the code that decides results: a fit from other code is not reused."""
+    """The release, and a digest of the code that decides results. A run of other code is scored again."""
     found = hashlib.sha256()
     for folder in _DECIDING_CODE:
         for file in sorted(resources.files("slidelake").joinpath(folder).iterdir(), key=lambda it: it.name):
@@ -35,7 +36,7 @@ def code_version() -> str:
 def plan_splits(study: Study, population: Population, groups: np.ndarray) -> list[Split]:
     roll, splits = population.own, []
     with about(population.name):
-        splitter = Splitter(roll.task.strata(roll.matrix()), groups, study.validation_share)
+        splitter = Splitter(roll.task.strata(roll.matrix()), groups[: len(roll.targets)], study.validation_share)
         for seed in study.seeds:
             if isinstance(study.split, str):
                 splits += splitter.given([roll.given_split[patient] for patient in roll.targets], seed)
@@ -53,13 +54,22 @@ def plan_study(session: Session, study: Study, arms: list[Arm]) -> tuple[list[So
     sources: list[Source] = []
     fits = []
     for arm in arms:
-        fits.append(_plan_fits(arm, plan_splits(study, arm.population, arm.links.groups), len(sources), session))
-        sources += arm.sources.values()
+        splits = plan_splits(study, arm.population, arm.links.groups)
+        fits.append(_plan_fits(arm, splits, sources, session))
     return sources, fits
 
 
-def _plan_fits(arm: Arm, splits: list[Split], first_source: int, session: Session) -> dict[str, Fits]:
-    """By configuration. A fit's key is a digest of all that decides it."""
+def _plan_fits(arm: Arm, splits: list[Split], sources: list[Source], session: Session) -> dict[str, Fits]:
+    """By configuration. A fit's key is a digest of all that decides its weights. The arm's sources join `sources`."""
+    numbers: dict[str, int] = {}
+    external: dict[str, External] = {}
+    for extractor, source in arm.sources.items():
+        numbers[extractor] = len(sources)
+        sources.append(source)
+        if arm.population.external:
+            outside = source.after(arm.training_count)
+            external[extractor] = External(len(sources), outside.digest(), len(outside.bags))
+            sources.append(outside)
 
     @functools.cache
     def upsampled(upsampling: Upsampling | None) -> list[tuple[Split, str]]:
@@ -71,9 +81,9 @@ def _plan_fits(arm: Arm, splits: list[Split], first_source: int, session: Sessio
 
     fits = {}
     for name, it in arm.configurations.items():
-        shared = digest(code_version(), arm.data_digests[it.extractor], it.flat())
+        shared = digest(TRAINING_VERSION, arm.training_digests[it.extractor], it.flat())
         keyed = {digest(shared, own): split for split, own in upsampled(it.upsampling)}
-        fits[name] = Fits(first_source + list(arm.sources).index(it.extractor), it, keyed)
+        fits[name] = Fits(numbers[it.extractor], it, keyed, external.get(it.extractor))
     return fits
 
 
@@ -81,7 +91,8 @@ def label_distribution(
     session: Session, split: Split, population: Population, upsampling: Upsampling
 ) -> list[dict[str, Any]]:
     """Of a fit's training patients. Classes get a bin each."""
-    session.add("training_fold", pa.table({"patient": split.train, "target": population.targets[split.train, 0]}))
+    known = split.train[population.own.task.importance(population.targets[split.train]) > 0]
+    session.add("training_fold", pa.table({"patient": known, "target": population.targets[known, 0]}))
     classes = len(getattr(population.own.task, "classes", ()))
     settings = upsampling.model_dump() | ({"bins": classes} if classes else {})
     return session.table(session.query("label_distribution", patients="FROM training_fold", **settings)).to_pylist()

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from slidelake.cluster.packing import unfinished
+from slidelake.cluster.packing import count_untrained, unfinished
 from slidelake.errors import InputError, some
 from slidelake.extraction.embed import plan_work
 from slidelake.extraction.request import Request, Wanted, resolve
@@ -37,7 +37,7 @@ def forecast(store: Store, study: Study) -> Forecast:
     if lacking:
         return Forecast(dict(lacking), list(arms[0].configurations), count_fits(study, arms), 0)
     fits = [it for own in plan.plan_study(session, study, arms)[1] for it in own.values()]
-    total, missing = (sum(len(it.splits) for it in some_fits) for some_fits in (fits, unfinished(store, fits)))
+    total, missing = count_untrained(fits), count_untrained(unfinished(store, fits))
     return Forecast({}, list(arms[0].configurations), total, total - missing)
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
-from slidelake.cluster.packing import unfinished
+from slidelake.cluster.packing import count_untrained, is_brief, unfinished
 from slidelake.cluster.session import Resources, connect
-from slidelake.cluster.trainer import Fits
 from slidelake.console import log
 from slidelake.errors import PartlyFailedError, counted
 from slidelake.extraction.embed import Limits, embed, plan_work
@@ -17,8 +18,7 @@ from slidelake.store.store import Snapshot, Store
 from slidelake.studies import plan
 from slidelake.studies.arm import Arm, assemble_arm, sketch_arm
 from slidelake.studies.preparation import call_populations, count_fits, slides_to_embed
-from slidelake.studies.results import Finished, store_run
-from slidelake.studies.scoring import score_arm
+from slidelake.studies.results import finish, store_run
 from slidelake.studies.study import Study
 
 
@@ -44,14 +44,19 @@ def run_study(
         sources, fits = plan.plan_study(session, study, arms)
         wanted = [it for own in fits for it in own.values()]
         with _keeping(store, snapshot):
-            if missing := sum(len(it.splits) for it in unfinished(store, wanted)):
+            if missing := unfinished(store, wanted):
                 from slidelake.cluster.training import train_on_cluster
 
-                log.info("Training %s of %s.", f"{missing:,}", counted(sum(len(it.splits) for it in wanted), "fit"))
-                start_ray()
+                if untrained := count_untrained(missing):
+                    log.info("Training %s of %s.", f"{untrained:,}", counted(count_untrained(wanted), "fit"))
+                if is_brief(sources, missing):
+                    resources = replace(resources, ray=False, address=None, gpus=0, autoscale=False)
+                else:
+                    start_ray()
                 train_on_cluster(store, sources, wanted, resources, data_parallel=data_parallel)
             cluster.close()
-            finished = [_finish(store, session, study, arm, own) for arm, own in zip(arms, fits, strict=True)]
+            log.info("Scoring %s.", counted(count_untrained(wanted), "fit"))
+            finished = [finish(store, session, study, arm, own) for arm, own in zip(arms, fits, strict=True)]
             store.keep(snapshot)  # again: another run of the same snapshot may have failed, and released it
             return store_run(store, study, key, snapshot, inputs, finished)
 
@@ -79,7 +84,8 @@ def _embed_missing(
 def _run_key(study: Study, arms: list[Arm], inputs: dict[str, str]) -> str:
     """With `inputs`, so that a study which `status` calls out of date is never found unchanged."""
     patients = [[arm.describe(), arm.notes, sorted(arm.population.own.given_split.items())] for arm in arms]
-    data = [arm.data_digests for arm in arms]
+    data: list[Any] = [[arm.training_digests, [source.digest() for source in arm.sources.values()]] for arm in arms]
+    data += [[arm.population.targets.tolist(), arm.links.groups.tolist()] for arm in arms]
     return digest(plan.code_version(), study.model_dump(mode="json"), data, patients, inputs)
 
 
@@ -93,8 +99,3 @@ def _keeping(store: Store, snapshot: Snapshot) -> Iterator[None]:
         with suppress(OSError):  # the first failure is the one to tell
             store.release([snapshot], but=[run.record["snapshot"] for run in runs.read_runs(store)])
         raise
-
-
-def _finish(store: Store, session: Session, study: Study, arm: Arm, fits: dict[str, Fits]) -> Finished:
-    stored = runs.read_fits(store, [key for it in fits.values() for key in it.splits], ["record", "outputs"])
-    return Finished(arm, fits, score_arm(study, arm, fits, stored), plan.distributions(session, arm, fits))

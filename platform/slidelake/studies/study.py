@@ -14,7 +14,7 @@ from slidelake.extraction.request import Request
 from slidelake.settings import Settings, read_yaml
 from slidelake.sql.bags import NOT_NORMAL
 from slidelake.tasks.base import Task
-from slidelake.tasks.choice import AnyTask
+from slidelake.tasks.choice import NamedTask
 from slidelake.training.configuration import Configuration, configure
 
 MAX_CONFIGURATIONS = 5000
@@ -27,7 +27,7 @@ class Study(Settings):
     name: str = Field(min_length=1, max_length=200)
     patients: str | dict[str, str]
     external: dict[str, str] = Field(default_factory=dict)
-    task: AnyTask
+    task: NamedTask
     slides: str = NOT_NORMAL
     patches: str | None = None
     extractors: dict[str, Request] = Field(default_factory=dict)

@@ -10,13 +10,20 @@ import pyarrow as pa
 from torch import Tensor
 
 from slidelake.errors import InputError
+from slidelake.evaluation import bounds
+from slidelake.evaluation.resampling import Scale
 from slidelake.settings import Settings
 
 Array = np.ndarray
 Calibration = dict[str, Any]
 """What a fit learned from its own patients besides weights: scaling, bins and cut-offs. Plain JSON."""
 Columns = dict[str, Array]
-"""A row per patient: `prediction`, perhaps `probabilities`, and the fit's cut-offs as `cut_...`."""
+"""A row per patient: `prediction`, `probabilities`, the `scores` that are ranked, and the fit's cut-offs as `cut_...`.
+
+Where the rows come from several fits, `fold` says which may be ranked against each other.
+"""
+Bounds = list[dict[str, Any] | None]
+"""What held-out predictions showed of how far off one may be. Plain JSON."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,10 @@ class Labelled:
 class Task(Settings):
     losses: ClassVar[tuple[str, ...]]
     linear_loss: ClassVar[str]
+    scoring_settings: ClassVar[set[str]]
+    """Those that have no effect on a fit's weights."""
+    tests: ClassVar[dict[str, str]] = {}
+    """The names of p-values, each with the ratio that it tests against 1."""
     loss: str
 
     def read(self, rows: pa.Table) -> Labelled:
@@ -54,6 +65,10 @@ class Task(Settings):
         """Higher is better."""
         raise NotImplementedError
 
+    def importance(self, targets: Array) -> Array:
+        """How much each patient counts, among these."""
+        return np.ones(len(targets))
+
     def calibrate(self, training: Array) -> Calibration:
         return {}
 
@@ -72,7 +87,7 @@ class Task(Settings):
     def finish(
         self, calibration: Calibration, targets: Array, outputs: Array, *, train: Array, validation: Array
     ) -> Calibration:
-        """Add what needs the trained model's outputs."""
+        """Add what scoring needs: cut-offs, and whatever comes from the trained model's outputs."""
         return calibration
 
     def decode(self, outputs: Array, calibration: Calibration) -> Columns:
@@ -81,9 +96,53 @@ class Task(Settings):
     def metrics(self, weights: Array, targets: Array, columns: Columns) -> dict[str, Array]:
         raise NotImplementedError
 
+    def outcomes(self, targets: Array) -> list[tuple[Array, Array]]:
+        """For each column of `probabilities`: to whom it happened, and each patient's importance."""
+        raise NotImplementedError
+
+    def errors(self, targets: Array, columns: Columns) -> Array:
+        """(patients, columns): each one's squared error, weighted, less the mean."""
+        happened, importance = np.transpose(self.outcomes(targets), (1, 2, 0))
+        squares = (happened - columns["probabilities"]) ** 2
+        return importance * (squares - (importance * squares).mean(axis=0))
+
+    def fit_bounds(self, targets: Array, columns: Columns, patients: int) -> Bounds:
+        """From held-out predictions. With several seeds there are more rows than `patients`."""
+        pairs = zip(columns["probabilities"].T, self.outcomes(targets), strict=True)
+        return [bounds.fit_band(probability, *outcome, patients) for probability, outcome in pairs]
+
+    def bounds(self, columns: Columns, fitted: Bounds) -> Columns:
+        """`low` and `high` of the prediction, or `low_probabilities` and `high_probabilities`."""
+        ends = [bounds.apply_band(*pair) for pair in zip(columns["probabilities"].T, fitted, strict=True)]
+        low, high = np.transpose(ends, (1, 2, 0))
+        return {"low_probabilities": low, "high_probabilities": high}
+
     def rows(self, targets: Array | None, columns: Columns) -> dict[str, Any]:
         """Columns of the `predictions` relation."""
         raise NotImplementedError
+
+
+def scale_of(metric: str) -> Scale:
+    if metric in ("pearson", "spearman"):
+        return "correlation"
+    if metric.startswith(("rmse", "mae", "binned_rmse")):
+        return "error"
+    if metric == "hazard_ratio":
+        return "ratio"
+    return "any" if metric.startswith("calibration_") else "share"
+
+
+def is_error(metric: str) -> bool:
+    """Such a metric varies mostly with the targets, and less with the accidents of training than a ranking does."""
+    return metric.startswith(("rmse", "mae", "binned_rmse", "brier", "coverage"))
+
+
+def folds_of(columns: Columns) -> Array:
+    return columns.get("fold", np.zeros(len(columns["prediction"]), int))
+
+
+def take(columns: Columns, rows: Array) -> Columns:
+    return {name: values[rows] for name, values in columns.items()}
 
 
 def ensemble(members: list[Columns]) -> Columns:

@@ -5,7 +5,10 @@ from typing import Annotated
 from pydantic import Field
 
 from slidelake.tasks.classification import Classification
+from slidelake.tasks.horizon import Horizon
 from slidelake.tasks.regression import Regression
 from slidelake.tasks.survival import Survival
 
-AnyTask = Annotated[Regression | Classification | Survival, Field(discriminator="kind")]
+NamedTask = Annotated[Regression | Classification | Survival, Field(discriminator="kind")]
+AnyTask = Annotated[Regression | Classification | Survival | Horizon, Field(discriminator="kind")]
+"""With those that a named task becomes once it has read its patients."""

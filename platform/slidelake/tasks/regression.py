@@ -1,20 +1,33 @@
 """A continuous target, also scored as classes at cut-offs, as the HRD paper does."""
 
 import re
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
-from pydantic import field_validator
+from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from slidelake.errors import InputError
-from slidelake.evaluation import weighted
-from slidelake.tasks.base import Array, Calibration, Columns, Labelled, Task, logit, numbers, quantile_groups, sigmoid
+from slidelake.evaluation import bounds, decisions, folds, weighted
+from slidelake.tasks.base import (
+    Array,
+    Bounds,
+    Calibration,
+    Columns,
+    Labelled,
+    Task,
+    folds_of,
+    logit,
+    numbers,
+    quantile_groups,
+    sigmoid,
+)
 
 BINS = 7
 _COMPARISON = re.compile(r"([<>]=?)(-?\d+\.?\d*)")
 _WORDS = {">": "gt", ">=": "ge", "<": "lt", "<=": "le"}
+_LOG_ODDS_PER_DEVIATION = 1.7  # with which the logistic curve is nearest to the normal
 _SMOOTHING = (0.858, 0.946, 1, 0.946, 0.858)
 
 
@@ -39,18 +52,21 @@ def classes_at(threshold: str, values: Array, cuts: Array) -> tuple[Array, Array
 
 
 def calls(threshold: str, columns: Columns) -> Array:
-    """Who is predicted to be positive; for tertiles, whoever is nearer the upper cut-off."""
-    return beyond(threshold, columns["prediction"], columns[f"cut_{threshold}"][:, :2].mean(axis=1))
+    """Who is called positive. Predictions shrink to the mean, so the call is made at the fit's decision point."""
+    return direction(threshold) * (columns["prediction"] - columns[f"cut_{threshold}"][:, 2]) > 0
 
 
 class Regression(Task):
     losses: ClassVar = ("mse", "weighted_mse", "unbounded_mse")
     linear_loss: ClassVar = "unbounded_mse"
+    scoring_settings: ClassVar = {"thresholds", "sensitivity"}
 
     kind: Literal["regression"] = "regression"
     loss: Literal["mse", "weighted_mse", "unbounded_mse"] = "mse"
     """The first two pass a sigmoid, so predictions stay within the training range."""
     thresholds: tuple[str, ...] = ()
+    sensitivity: float | None = Field(None, gt=0, lt=1)
+    """The share of positives that calls should find. By default they have the best balanced accuracy."""
 
     @field_validator("thresholds", mode="before")
     @classmethod
@@ -61,7 +77,13 @@ class Regression(Task):
         for text in texts:
             if text not in ("median", "tertiles") and not _COMPARISON.fullmatch(text):
                 raise ValueError(f'{text} is not median, tertiles, or a comparison such as ">42" or ">=42"')
-        return texts
+        return tuple(dict.fromkeys(texts))
+
+    @model_validator(mode="after")
+    def _has_positives(self) -> Self:
+        if self.sensitivity and not self.thresholds:
+            raise ValueError('sensitivity needs a threshold that says who is positive, such as thresholds: [">42"]')
+        return self
 
     @property
     def main_metric(self) -> str:
@@ -96,7 +118,7 @@ class Regression(Task):
             density = np.maximum(np.convolve(counts, _SMOOTHING)[2:-2], 1)
             weights = len(values) / density / (counts / density).sum()
             calibration |= {"edges": edges[1:-1].tolist(), "weights": weights.tolist()}
-        return calibration | {"cuts": {it: self._cuts(it, values) for it in self.thresholds}}
+        return calibration
 
     def encode(self, targets: Array, calibration: Calibration) -> Array:
         bins = np.searchsorted(calibration.get("edges", []), targets[:, 0], side="right")
@@ -114,17 +136,22 @@ class Regression(Task):
     def finish(
         self, calibration: Calibration, targets: Array, outputs: Array, *, train: Array, validation: Array
     ) -> Calibration:
-        """Predictions shrink to the mean, so also find each threshold's best decision point on validation."""
-        predicted, tuned = self._predict(outputs[validation], calibration), {}
-        for threshold, cuts in calibration["cuts"].items():
-            positive, scored = classes_at(threshold, targets[validation, 0], np.array(cuts))
-            candidates = np.unique(np.quantile(predicted, np.linspace(0, 1, 101)))
-            called = direction(threshold) * (predicted - candidates[:, None]) > 0
-            tuned[threshold] = float(np.mean(cuts))
-            if positive.any() and (negative := scored & ~positive).any():
-                gain = called[:, positive].mean(axis=1) - called[:, negative].mean(axis=1)
-                tuned[threshold] = float(candidates[gain.argmax()])
-        return calibration | {"tuned": tuned}
+        """For each threshold: its cut-offs, the point to call at, and the line from a prediction to its log odds."""
+        target, prediction = targets[:, 0], self._predict(outputs, calibration)
+        error = np.sqrt(np.mean((target - prediction)[validation] ** 2)) or calibration["unit"]
+        found: Calibration = {"cuts": {}, "tuned": {}, "platt": []}
+        for threshold in self.thresholds:
+            cuts, sign = self._cuts(threshold, target[np.union1d(train, validation)]), direction(threshold)
+            positive, scored = classes_at(threshold, target, np.array(cuts))
+            own, importance = decisions.calibration_set(positive, 1.0 * scored, train=train, validation=validation)
+            point = decisions.decision_point(sign * prediction[own], positive[own], importance, self.sensitivity)
+            # The log odds that normal errors would give are where Platt's scaling starts.
+            middle, steepness = float(np.mean(cuts)), sign * _LOG_ODDS_PER_DEVIATION / error
+            intercept, slope = decisions.fit_platt(steepness * (prediction[own] - middle), positive[own], importance)
+            found["cuts"][threshold] = cuts
+            found["tuned"][threshold] = middle if point is None else sign * point
+            found["platt"].append([intercept - slope * steepness * middle, slope * steepness])
+        return calibration | found
 
     def _predict(self, outputs: Array, calibration: Calibration) -> Array:
         scaled = outputs[:, 0] if self.loss == "unbounded_mse" else sigmoid(outputs[:, 0])
@@ -135,32 +162,53 @@ class Regression(Task):
         cuts = {f"cut_{it}": [*calibration["cuts"][it], calibration["tuned"][it]] for it in self.thresholds}
         cuts["cut_range"] = calibration["range"]
         tiled = {name: np.tile(it, (len(outputs), 1)) for name, it in cuts.items()}
-        return {"prediction": self._predict(outputs, calibration), **tiled}
+        prediction = self._predict(outputs, calibration)
+        probabilities = decisions.apply_platt(prediction[:, None], calibration["platt"])
+        return {"prediction": prediction, "scores": prediction[:, None], "probabilities": probabilities, **tiled}
 
     def metrics(self, weights: Array, targets: Array, columns: Columns) -> dict[str, Array]:
-        target, prediction = targets[:, 0], columns["prediction"]
+        target, prediction, scores = targets[:, 0], columns["prediction"], columns["scores"][:, 0]
         found: dict[str, Array] = {}
-        for threshold in self.thresholds:
-            found |= _metrics_at(threshold, weights, target, columns)
-        squares = (prediction - target) ** 2
+        for threshold, probability in zip(self.thresholds, columns["probabilities"].T, strict=True):
+            found |= _metrics_at(threshold, weights, target, columns, probability)
+        squares, fold = (prediction - target) ** 2, folds_of(columns)
         slope, intercept = weighted.calibration(weights, target, prediction)
         found |= {
-            "pearson": weighted.pearson(weights, target, prediction),
-            "spearman": weighted.spearman(weights, target, prediction),
+            "pearson": folds.within(fold, weights, lambda own, at: weighted.pearson(own, target[at], scores[at])),
+            "spearman": folds.within(fold, weights, lambda own, at: weighted.spearman(own, target[at], scores[at])),
             "rmse": np.sqrt(weighted.mean(weights, squares)),
             "mae": weighted.mean(weights, np.abs(prediction - target)),
             "calibration_slope": slope,
             "calibration_intercept": intercept,
             **_binned_rmse(weights, target, squares, *columns["cut_range"].T),
         }
-        if "margin" in columns:
-            found["coverage"] = weighted.mean(weights, 1.0 * (squares <= columns["margin"] ** 2))
+        if "low" in columns:
+            covered = (columns["low"] <= target) & (target <= columns["high"])
+            found["coverage"] = weighted.mean(weights * np.isfinite(columns["low"]), 1.0 * covered)
         return found
+
+    def errors(self, targets: Array, columns: Columns) -> Array:
+        squares = (targets - columns["prediction"][:, None]) ** 2
+        return squares - squares.mean()
+
+    def fit_bounds(self, targets: Array, columns: Columns, patients: int) -> Bounds:
+        return [bounds.fit_interval(columns["prediction"], targets[:, 0], patients)]
+
+    def bounds(self, columns: Columns, fitted: Bounds) -> Columns:
+        """The prediction interval, which stays within the range of the training targets."""
+        prediction = columns["prediction"]
+        if (interval := fitted[0]) is None:
+            return dict.fromkeys(["low", "high"], np.full(len(prediction), np.nan))
+        limits = (-np.inf, np.inf) if interval.get("open") else columns["cut_range"].T
+        low, high = bounds.apply_interval(prediction, interval, *limits)
+        return {"low": low, "high": high}
 
     def rows(self, targets: Array | None, columns: Columns) -> dict[str, Any]:
         """The classes are at the first threshold."""
-        rows = {"prediction": columns["prediction"]} | ({} if targets is None else {"target": targets[:, 0]})
+        rows: dict[str, Any] = {name: columns[name] for name in ("prediction", "low", "high") if name in columns}
+        rows |= {} if targets is None else {"target": targets[:, 0]}
         for threshold in self.thresholds[:1]:
+            rows["probabilities"] = columns["probabilities"].tolist()
             rows["predicted_class"] = np.where(calls(threshold, columns), "positive", "negative")
             if targets is not None:
                 positive, scored = classes_at(threshold, targets[:, 0], columns[f"cut_{threshold}"])
@@ -168,16 +216,20 @@ class Regression(Task):
         return rows
 
 
-def _metrics_at(threshold: str, weights: Array, target: Array, columns: Columns) -> dict[str, Array]:
-    name, cuts, sign = threshold_name(threshold), columns[f"cut_{threshold}"], direction(threshold)
+def _metrics_at(
+    threshold: str, weights: Array, target: Array, columns: Columns, probability: Array
+) -> dict[str, Array]:
+    name, cuts = threshold_name(threshold), columns[f"cut_{threshold}"]
     positive, scored = classes_at(threshold, target, cuts)
-    auroc, auprc = weighted.auroc_auprc(weights, positive, sign * columns["prediction"], among=scored)
-    found = {f"auroc_{name}": auroc, f"auprc_{name}": auprc}
-    tuned = sign * (columns["prediction"] - cuts[:, 2]) > 0
-    for suffix, called in (("", calls(threshold, columns)), ("_tuned", tuned)):
-        decided = weighted.decisions(weights, positive, called, scored)
+    ranking = folds_of(columns), weights, positive, direction(threshold) * columns["scores"][:, 0], scored
+    found = {f"auroc_{name}": folds.auroc(*ranking), f"auprc_{name}": folds.average_precision(*ranking)}
+    weights = weights * scored
+    # The HRD paper applies the threshold itself to the prediction; for tertiles, the nearer cut-off wins.
+    as_in_paper = beyond(threshold, columns["prediction"], cuts[:, :2].mean(axis=1))
+    for suffix, called in (("", as_in_paper), ("_tuned", calls(threshold, columns))):
+        decided = weighted.decisions(weights, positive, called)
         found |= {f"{key}_{name}{suffix}": decided[key] for key in ("balanced_accuracy", "recall", "precision")}
-    return found
+    return found | {f"brier_{name}": weighted.mean(weights, (positive - probability) ** 2)}
 
 
 def _binned_rmse(weights: Array, target: Array, squares: Array, low: Array, high: Array) -> dict[str, Array]:

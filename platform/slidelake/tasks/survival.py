@@ -10,9 +10,21 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
 from slidelake.errors import InputError, counted, some
-from slidelake.evaluation import censored
-from slidelake.tasks.base import Array, Calibration, Columns, Labelled, Task, column, logit, numbers, quantile_groups
+from slidelake.evaluation import censored, folds, weighted
+from slidelake.tasks.base import (
+    Array,
+    Calibration,
+    Columns,
+    Labelled,
+    Task,
+    column,
+    folds_of,
+    logit,
+    numbers,
+    quantile_groups,
+)
 from slidelake.tasks.classification import Classification
+from slidelake.tasks.horizon import CLASSES, Horizon
 
 _FEWEST_EVENTS = 5
 _CENSORED_WORDS = re.compile(r"^(0|no?t?|false)\b|alive|living|free|censor", re.IGNORECASE)
@@ -23,6 +35,8 @@ _UNKNOWN_WORDS = re.compile(r"^\W*$|^\[|available|reported|applicable|unknown", 
 class Survival(Task):
     losses: ClassVar = ("hazard", "cox")
     linear_loss: ClassVar = "cox"
+    scoring_settings: ClassVar = {"times"}
+    tests: ClassVar = {"log_rank_p": "hazard_ratio"}
 
     kind: Literal["survival"] = "survival"
     loss: Literal["hazard", "cox", "cross_entropy", "mse"] = "hazard"
@@ -32,6 +46,10 @@ class Survival(Task):
     """When the time-dependent AUC and the Brier score are taken; by default, the quartiles of the event times."""
     horizon: PositiveFloat | None = None
     """Predict only whether the event comes by this time, as two classes."""
+    censored: Literal["weight", "drop"] = "weight"
+    """What becomes of patients censored before the horizon. PathoHR's way, to drop them, overstates the risk."""
+    sensitivity: float | None = Field(None, gt=0, lt=1)
+    """At a horizon, the share of events that calls should find."""
 
     @model_validator(mode="before")
     @classmethod
@@ -44,6 +62,8 @@ class Survival(Task):
         fitting = Classification.losses if self.horizon else self.losses
         if self.loss not in fitting:
             raise ValueError(f"{'with' if self.horizon else 'without'} a horizon, the loss is {' or '.join(fitting)}")
+        if not self.horizon and (self.sensitivity or self.censored == "drop"):
+            raise ValueError("sensitivity and censored need a horizon")
         return self
 
     @property
@@ -61,9 +81,12 @@ class Survival(Task):
         )
         if self.horizon:
             happened = (event == 1) & (time <= self.horizon)
+            settings = self.model_dump(include={"loss", "sensitivity"}) | {"classes": CLASSES}
+            if self.censored == "weight":
+                weighing = Horizon(**settings, horizon=self.horizon)
+                return Labelled(weighing, np.column_stack([happened, time, event]), [str(it) or None for it in why])
             why = np.where((why == "") & ~happened & (time < self.horizon), "censored before the horizon", why)
-            task: Task = Classification.model_validate({"classes": ["no_event", "event"], "loss": self.loss})
-            return Labelled(task, 1.0 * happened[:, None], [str(it) or None for it in why])
+            return Labelled(Classification(**settings), 1.0 * happened[:, None], [str(it) or None for it in why])
         event_times = time[(why == "") & (event == 1)]
         quartiles = np.quantile(event_times, [0.25, 0.5, 0.75]) if len(event_times) else np.empty(0)
         task = self.model_copy(
@@ -138,7 +161,7 @@ class Survival(Task):
         return np.log(np.logaddexp(0, outputs).cumsum(axis=1) + 1e-300).mean(axis=1)
 
     def decode(self, outputs: Array, calibration: Calibration) -> Columns:
-        """Risk is relative to the median training patient: folds' own baselines would blur a pooled C-index."""
+        """Risk is relative to the median training patient, so that it means the same for every fit."""
         risk = self._risk(outputs) - calibration["median_risk"]
         if self.loss == "cox":
             hazard = _ratio(risk)[:, None] * calibration["baseline"]
@@ -147,17 +170,28 @@ class Survival(Task):
             lengths = np.maximum(np.diff(ends, prepend=0), 1e-12)
             spent = np.clip((np.array(self.times)[:, None] - ends) / lengths + 1, 0, 1)
             hazard = np.logaddexp(0, outputs) @ spent.T
-        return {"prediction": risk, "probabilities": -np.expm1(-hazard)}
+        chances = -np.expm1(-hazard)
+        return {"prediction": risk, "probabilities": chances, "scores": np.column_stack([risk, chances])}
+
+    def outcomes(self, targets: Array) -> list[tuple[Array, Array]]:
+        return [censored.status_by(targets[:, 0], targets[:, 1] == 1, at) for at in self.times]
 
     def metrics(self, weights: Array, targets: Array, columns: Columns) -> dict[str, Array]:
-        time, event, risk = targets[:, 0], targets[:, 1] == 1, columns["prediction"]
-        harrell, uno = censored.concordance(weights, time, event, risk, until=max(self.times))
-        p_value, hazard_ratio = censored.log_rank(weights, time, event, risk > 0)
-        found = {"c_index": harrell, "c_index_uno": uno, "hazard_ratio": hazard_ratio, "log_rank_p": p_value}
-        for at, incidence in zip(self.times, columns["probabilities"].T, strict=True):
-            found[f"auc_at_{at:g}"], found[f"brier_at_{at:g}"] = censored.auc_brier(
-                weights, time, event, incidence, at=at
-            )
+        time, event, fold = targets[:, 0], targets[:, 1] == 1, folds_of(columns)
+        risk, *incidences = columns["scores"].T
+        unos = censored.censoring_weights(time, event, time) ** 2 * (time < max(self.times))
+        pair_weights = np.stack([np.ones(len(time)), unos])
+
+        def concordance(own: Array, rows: Array) -> Array:
+            return censored.concordance(own, time[rows], event[rows], risk[rows], pair_weights[:, rows])
+
+        harrell, uno = folds.within(fold, weights, concordance)
+        found = {"c_index": harrell, "c_index_uno": uno}
+        found["hazard_ratio"] = censored.hazard_ratio(weights, time, event, columns["prediction"] > 0)
+        for number, (at, (case, importance)) in enumerate(zip(self.times, self.outcomes(targets), strict=True)):
+            brier = weighted.mean(weights, importance * (case - columns["probabilities"][:, number]) ** 2)
+            found[f"auc_at_{at:g}"] = folds.auroc(fold, weights, case, incidences[number], importance)
+            found[f"brier_at_{at:g}"] = np.where(weights @ (importance * ~case) > 0, brier, np.nan)
         return found
 
     def rows(self, targets: Array | None, columns: Columns) -> dict[str, Any]:

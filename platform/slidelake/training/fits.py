@@ -1,6 +1,6 @@
 """Training a configuration's fits, from their patients to their checkpoints and outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +13,16 @@ from slidelake.errors import SlidelakeError
 from slidelake.models.network import Network
 from slidelake.settings import digest
 from slidelake.tasks.base import Calibration, Task
+from slidelake.training import novelty
 from slidelake.training.configuration import Configuration
 from slidelake.training.loop import Course, Peers, Phase, descend
-from slidelake.training.novelty import fit_novelty
 from slidelake.training.pretraining import pretraining_phase
 from slidelake.training.splits import Split
 from slidelake.training.stack import Stack
+from slidelake.training.validation import Validator, padded
+
+TRAINING_VERSION = 1
+"""Part of every fit's key. Raise it with any change that gives the same study other weights or outputs."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Trained:
     calibration: Calibration
     outputs: np.ndarray
     """For every patient of the pool. A validation patient's come from weights that were not fitted to them."""
+    impartial: np.ndarray
+    """For the validation patients, from a checkpoint or a penalty that their half of them had no part in choosing."""
     curves: dict[str, list[float]]
 
 
@@ -49,12 +55,14 @@ def train(
     curves: dict[str, np.ndarray] = {}
 
     if configuration.pretraining:
-        phase = pretraining_phase(stack, pool, *_padded([it.train for it in splits], pool), configuration.pretraining)
+        phase = pretraining_phase(
+            stack, pool, *padded([it.train for it in splits], pool.device), configuration.pretraining
+        )
         courses = [Course(split.train, split.seed, _key(split, "pretraining")) for split in splits]
         history = descend(stack, pool, courses, phase, Peers(), advance)
         curves |= {"pretraining_loss": history[:, 0], "effective_rank": -history[:, 1]}
     if configuration.optimiser:
-        phase = supervised_phase(stack, pool, splits, configuration, task, encoded)
+        phase, validator = supervised_phase(stack, pool, splits, configuration, task, targets, encoded)
         courses = [Course(np.concatenate([it.train, it.extra]), it.seed, _key(it, "training")) for it in splits]
         history = descend(stack, pool, courses, phase, peers, advance)
         if not np.isfinite(history[:, 1]).any(axis=0).all():
@@ -70,14 +78,25 @@ def train(
     for fit, split in enumerate(splits):
         state = stack.state(fit)
         if configuration.optimiser:
-            outputs = all_outputs[fit].double().cpu().numpy()
+            outputs, impartial = all_outputs[fit].double().cpu().numpy(), validator.impartial_outputs(fit)
         else:
-            outputs = _solve_head(state, embeddings[fit].cpu(), encoded[fit], split, task)
+            outputs = _solve_head(state, embeddings[fit].cpu(), targets, encoded[fit], split, task)
+            impartial = outputs[split.validation]
         if configuration.model == "linear":
-            state |= fit_novelty(pool.means[split.train], pool.means[split.validation])
-        calibration = task.finish(calibrations[fit], targets, outputs, train=split.train, validation=split.validation)
-        trained.append(Trained(state, calibration, outputs, {name: it[:, fit].tolist() for name, it in curves.items()}))
+            state |= novelty.fit_novelty(pool.means[split.train], pool.means[split.validation])
+        own_curves = {name: values[:, fit].tolist() for name, values in curves.items()}
+        trained.append(Trained(state, calibrations[fit], outputs, impartial, own_curves))
     return trained
+
+
+def apply(states: Sequence[Mapping[str, Tensor]], configuration: Configuration, task: Task, pool: Pool) -> np.ndarray:
+    """(fits, patients, width): the outputs of trained fits for other patients."""
+    networks = [configuration.network(pool.dim, task) for _ in states]
+    for network, state in zip(networks, states, strict=True):
+        network.load_state_dict({name: state[name] for name in state if not name.startswith(novelty.PREFIX)})
+    everyone, bagging = np.tile(np.arange(len(pool.lengths)), (len(states), 1)), configuration.bagging
+    outputs, _ = Stack(networks, pool.device).evaluate(pool, everyone, bagging, draws=pool.sampler(bagging).draws)
+    return outputs.double().cpu().numpy()
 
 
 def supervised_phase(
@@ -86,21 +105,19 @@ def supervised_phase(
     splits: Sequence[Split],
     configuration: Configuration,
     task: Task,
+    targets: np.ndarray,
     encoded: Sequence[np.ndarray],
-) -> Phase:
-    targets = torch.from_numpy(np.stack(encoded)).float().to(pool.device)
-    patients, real = _padded([split.validation for split in splits], pool)
-    own = targets[torch.arange(len(splits))[:, None], torch.from_numpy(patients)]
+) -> tuple[Phase, Validator]:
+    on_device = torch.from_numpy(np.stack(encoded)).float().to(pool.device)
+    halves = [split.validation_halves(targets) for split in splits]
+    validator = Validator(stack, pool, configuration.bagging, task, on_device, splits, halves)
 
     def loss(bag: Bag, target: Tensor, weights: Tensor) -> Tensor:
         return task.batch_loss(stack(bag)[0], target, weights)
 
-    def judge() -> Tensor:
-        outputs = stack.evaluate(pool, patients, configuration.bagging)[0]
-        return task.batch_loss(outputs, own, real / real.sum(1, keepdim=True))
-
     assert configuration.optimiser
-    return Phase(configuration.optimiser, configuration.bagging, loss, targets, judge, task.loss != "cox")
+    separable = task.loss != "cox"
+    return Phase(configuration.optimiser, configuration.bagging, loss, on_device, validator, separable), validator
 
 
 def _key(split: Split, purpose: str) -> int:
@@ -117,19 +134,15 @@ def _start(split: Split, configuration: Configuration, task: Task, pool: Pool, e
     return network
 
 
-def _padded(groups: Sequence[np.ndarray], pool: Pool) -> tuple[np.ndarray, Tensor]:
-    width = max(map(len, groups))
-    real = np.arange(width) < np.array([len(group) for group in groups])[:, None]
-    return np.stack([np.resize(group, width) for group in groups]), torch.from_numpy(real).to(pool.device)
-
-
 def _solve_head(
-    state: dict[str, Tensor], embeddings: Tensor, encoded: np.ndarray, split: Split, task: Task
+    state: dict[str, Tensor], embeddings: Tensor, targets: np.ndarray, encoded: np.ndarray, split: Split, task: Task
 ) -> np.ndarray:
     from slidelake.training.linear import fit_head  # SciPy's optimisers take a moment to import
 
-    weight, bias, held_out = fit_head(embeddings[split.known], encoded[split.known], split.groups[split.known], task)
+    known = split.known
+    halves = [len(split.train) + np.flatnonzero(split.validation_halves(targets) == half) for half in (0, 1)]
+    weight, bias, held_out = fit_head(embeddings[known], encoded[known], split.groups[known], task, halves)
     state |= {"head.weight": weight.float().contiguous(), "head.bias": bias.float()}
     outputs = (embeddings.double() @ weight.T + bias).numpy()
-    outputs[split.validation] = held_out[len(split.train) :]
+    outputs[known[np.concatenate(halves)]] = np.concatenate(held_out)
     return outputs

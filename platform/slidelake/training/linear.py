@@ -1,5 +1,7 @@
 """A linear head with an L2 penalty, whose strength is cross-validated among the training patients."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from scipy.optimize import minimize
@@ -15,9 +17,12 @@ _INNER_FOLDS = 5
 
 @threadpool_limits.wrap(1, "blas")  # or SciPy's idle threads and PyTorch's spin against each other
 def fit_head(
-    features: Tensor, encoded: np.ndarray, groups: np.ndarray, task: Task
-) -> tuple[Tensor, Tensor, np.ndarray]:
-    """The head's weight and bias, and each patient's outputs from a head that was fitted without them."""
+    features: Tensor, encoded: np.ndarray, groups: np.ndarray, task: Task, held_out: Sequence[np.ndarray]
+) -> tuple[Tensor, Tensor, list[np.ndarray]]:
+    """The head's weight and bias, and the outputs for each set of patients in `held_out`.
+
+    Those come from a head that was fitted without the set's groups, at the strength that suits the other patients.
+    """
     features, targets = features.cpu().double(), torch.from_numpy(encoded).double()
     mean, spread = features.mean(0), features.std(0, correction=0)
     scale = 1 / floored(spread.square()).sqrt()
@@ -27,20 +32,20 @@ def fit_head(
 
     distinct, group = np.unique(groups, return_inverse=True)
     folds = np.random.default_rng(0).permutation(len(distinct))[group] % _INNER_FOLDS
-    held_out = torch.zeros(len(_STRENGTHS), len(inputs), task.width, dtype=torch.float64)
-    losses = torch.zeros(len(_STRENGTHS), dtype=torch.float64)
-    for fold in np.unique(folds):
-        out = folds == fold
-        held_out[:, out] = inputs[out] @ _path(inputs[~out], targets[~out], _STRENGTHS, task)
-        losses += task.batch_loss(
-            held_out[:, out],
-            targets[out].expand(len(_STRENGTHS), -1, -1),
-            torch.ones(1).expand(len(_STRENGTHS), out.sum()),
-        )
-    best = int(losses.argmin())
-    solution = _path(inputs, targets, _STRENGTHS[best : best + 1], task)[0]
+    inner_folds = [folds == fold for fold in np.unique(folds)]
+    inner_outputs = [inputs[out] @ _path(inputs[~out], targets[~out], _STRENGTHS, task) for out in inner_folds]
+
+    def solve(patients: np.ndarray) -> Tensor:
+        losses = torch.zeros(len(_STRENGTHS), dtype=torch.float64)
+        for out, outputs in zip(inner_folds, inner_outputs, strict=True):
+            counted = torch.from_numpy(1.0 * patients[out]).expand(len(_STRENGTHS), -1)
+            losses += task.batch_loss(outputs, targets[out].expand(len(_STRENGTHS), -1, -1), counted)
+        return _path(inputs[patients], targets[patients], _STRENGTHS[[int(losses.argmin())]], task)[0]
+
+    solution = solve(np.ones(len(inputs), bool))
     weight = solution[:-1].T @ basis * scale
-    return weight, solution[-1] - weight @ mean, held_out[best].numpy()
+    outputs = [(inputs[rows] @ solve(~np.isin(groups, groups[rows]))).numpy() for rows in held_out]
+    return weight, solution[-1] - weight @ mean, outputs
 
 
 def _path(inputs: Tensor, targets: Tensor, strengths: np.ndarray, task: Task) -> Tensor:

@@ -30,6 +30,10 @@ class Split:
         """The training fold: all whose targets the fit may use."""
         return np.concatenate([self.train, self.validation])
 
+    def validation_halves(self, targets: np.ndarray) -> np.ndarray:
+        """0 or 1 for each validation patient, so that both halves have like targets."""
+        return np.lexsort(targets[self.validation].T[::-1]).argsort() % 2
+
 
 def link(*memberships: Sequence[tuple[int, object]], count: int) -> np.ndarray:
     """A group for each of `count` patients, joining any two who share a value within one list of (patient, value)."""

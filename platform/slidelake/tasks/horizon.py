@@ -1,0 +1,67 @@
+"""Whether an event comes by a given time, as two classes.
+
+A patient censored before then has no class. Leaving them out would overstate the risk, because an early event needs
+less follow-up than its absence. So the others stand in for them, each weighted by the inverse of the chance of being
+followed that long. The targets' columns are the class, the time and the event.
+"""
+
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import PositiveFloat
+
+from slidelake.errors import InputError
+from slidelake.evaluation import censored
+from slidelake.tasks.base import Array, Calibration, Columns
+from slidelake.tasks.classification import Classification
+
+CLASSES = ("no_event", "event")
+_STEPS = 50
+
+
+class Horizon(Classification):
+    kind: Literal["horizon"] = "horizon"  # type: ignore[assignment]
+    horizon: PositiveFloat
+
+    def _known(self, targets: Array) -> Array:
+        return censored.known_by(targets[:, 1], targets[:, 2] == 1, self.horizon)
+
+    def importance(self, targets: Array) -> Array:
+        return censored.status_by(targets[:, 1], targets[:, 2] == 1, self.horizon)[1]
+
+    def describe(self, targets: Array) -> str:
+        known = self._known(targets)
+        risk = np.mean(self.importance(targets) * targets[:, 0])
+        return (
+            f"{super().describe(targets[known])}, {(~known).sum():,} censored before {self.horizon:g}; "
+            f"allowing for those, {risk:.1%} have an event by then"
+        )
+
+    def strata(self, targets: Array) -> Array:
+        known = self._known(targets)
+        if min(counts := np.bincount(targets[known, 0].astype(int), minlength=2)) < 3:
+            raise InputError(
+                f"by {self.horizon:g}, {counts[1]:,} have had an event and {counts[0]:,} are known to have had none, "
+                "and each needs 3. Give the horizon in the unit of time, within the follow-up"
+            )
+        return np.where(known, targets[:, 0], 2).astype(int)
+
+    def calibrate(self, training: Array) -> Calibration:
+        """The weights are kept at even steps, since a model must not hold its patients' own times."""
+        weights = censored.censoring_weights(training[:, 1], training[:, 2] == 1, self._steps())
+        return {"censoring_weights": weights.tolist()}
+
+    def _steps(self) -> Array:
+        return np.linspace(0, self.horizon, _STEPS + 1)
+
+    def encode(self, targets: Array, calibration: Calibration) -> Array:
+        weights = self._known(targets) * np.interp(targets[:, 1], self._steps(), calibration["censoring_weights"])
+        return super().encode(targets, calibration) * weights[:, None]
+
+    def rows(self, targets: Array | None, columns: Columns) -> dict[str, Any]:
+        rows = super().rows(targets, columns)
+        if targets is None:
+            return rows
+        for name in ("target", "target_class"):
+            rows[name] = np.ma.masked_array(rows[name], ~self._known(targets)).tolist()
+        return rows | {"time": targets[:, 1], "event": targets[:, 2] == 1}
