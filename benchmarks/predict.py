@@ -30,7 +30,7 @@ COMPOSED = {
 HRD = {
     "name": "hrd",
     "patients": "SELECT cohort, patient, HRD AS target FROM labels WHERE cohort = 'brca'",
-    "task": "regression",
+    "task": {"kind": "regression", "thresholds": [">42"]},
     "grid": {"extractor": "hipt", "model": "linear"},
     "resamples": 100,
 }
@@ -131,7 +131,8 @@ def judge_tcga(lake, cohort):
         "flagged": flagged(scores),
         "labelled": known.num_rows,
         "coverage": coverage(known, known["HRD"].to_numpy()),
-        "margin": scores["high"][0].as_py() - scores["prediction"][0].as_py(),
+        "width": np.mean(scores["high"].to_numpy() - scores["low"].to_numpy()),
+        "recall": np.mean(known["class_gt42"].to_numpy()[known["HRD"].to_numpy() > 42] == "positive"),
     }
 
 

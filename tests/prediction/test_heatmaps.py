@@ -88,6 +88,15 @@ def test_every_task_has_its_columns_and_its_map(world, tmp_path, task, target, c
     scores = read_tiles(tmp_path / "new" / "new.geojson")[1] * (1 if high_where_dark else -1)
     dark = dark_patches(1000, 0.9).ravel()
     assert scores[dark].min() > scores[~dark].max()
+    bounded = {"prediction": ("low", "high")} if "low" in row else {}
+    bounded |= {name: (f"low_{name}", f"high_{name}") for name in row if f"low_{name}" in row}
+    assert len(bounded) == (1 if target.startswith("side") else 3)
+    assert all(0 <= row[low] <= row[name] <= row[high] <= 1 for name, (low, high) in bounded.items())
+
+    if task == "survival":  # colours do not stretch to the patient's own range
+        world.lake.predict(target, new_slide(tmp_path / "pale.svs", share=0), out=tmp_path / "pale")
+        scored = read_panels(tmp_path / "pale" / "pale" / "pale.heatmap.png")[1]
+        assert (scored[..., 0] < scored[..., 2]).all()
 
 
 def test_each_scene_has_its_own_geojson_in_its_own_pixels(model, lake, tmp_path):
@@ -133,6 +142,11 @@ def test_a_slide_of_low_scores_shows_no_red(model, lake, tmp_path):
     lake.predict(model, new_slide(tmp_path / "s.svs", share=0), out=tmp_path)
     scored = read_panels(tmp_path / "s" / "s.heatmap.png")[1]
     assert (scored[..., 0] < scored[..., 2]).all()
+
+
+def test_attention_that_is_all_but_even_shows_no_pattern():
+    colours = heatmap.attention_scale().to_rgba(np.array([0.98, 1.02]))
+    assert np.ptp(colours, axis=0).max() < 0.03
 
 
 def test_overlapping_patches_are_averaged():

@@ -28,6 +28,8 @@ def test_files_and_the_store_give_the_study_s_own_predictions(world, configurati
         assert scores["patient"] == stored["patient"]
         assert scores["prediction"] == pytest.approx(stored["prediction"], abs=1e-3)
         assert scores["class_gt50"] == stored["predicted_class"]
+        assert scores["probability_gt50"] == pytest.approx([own[0] for own in stored["probabilities"]], abs=1e-3)
+        assert scores["low"] + scores["high"] == pytest.approx(stored["low"] + stored["high"], abs=1e-3)
         assert (scores["slides"], scores["patches"], scores["trained_on"]) == ([2] * 4, [48] * 4, [False] * 4)
 
 

@@ -27,3 +27,10 @@ def test_hrd_is_predicted_and_shuffled_labels_are_not(real_data, tmp_path):
     assert len(rows) == 4
     for population, value, low, high in rows:
         assert value >= 0.70 if population == "real" else low < 0.5 < high
+
+    real = """FROM (SELECT *, ntile(3) OVER (PARTITION BY model ORDER BY prediction) AS tertile FROM predictions
+        WHERE population = 'real' AND model <> 'trivial')"""
+    covered = lake.sql(f"SELECT avg((target BETWEEN low AND high)::INT), min(low) {real} GROUP BY model, tertile")
+    assert [0.86 <= share <= 0.94 and lowest >= 0 for share, lowest in covered.fetchall()] == [True] * 6
+    found = lake.sql(f"SELECT avg((predicted_class = 'positive')::INT) {real} WHERE target > 42 GROUP BY model")
+    assert [recall >= 0.65 for (recall,) in found.fetchall()] == [True] * 2

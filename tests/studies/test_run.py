@@ -195,6 +195,23 @@ def test_groups_stay_in_one_fold(lake):
     assert lake.sql(spread).fetchall() == [(1,)] * 8
 
 
+def test_a_report_says_what_intervals_resample_and_which_folds_cannot_be_ranked(lake):
+    patients = HOME.replace("HRD", "CASE WHEN hospital IN ('h0', 'h1') THEN least(HRD, 40) ELSE HRD END")
+    patients = patients.replace(" FROM", ", right(hospital, 1)::INT // 2 AS city FROM")
+    assert described(run(lake, patients=patients, group_by="city", folds=4))["scoring_notes"] == [
+        "The targets of 1 of 4 test folds do not define auroc_gt42, which leaves out 10 patients there",
+        "The test folds' intervals resample 4 groups by city, and not patients",
+    ]
+
+
+def test_leave_one_out_is_scored_and_the_trivial_predictor_gets_chance(lake):
+    (note,) = described(run(lake, patients=f"{HOME} AND patient < 'home-16'", folds=16))["scoring_notes"]
+    assert "ranked together" in note
+    board = dict(lake.query("leaderboard", study="s").project("configuration, value").fetchall())
+    assert board["trivial"] == 0.5
+    assert board["a linear"] > 0.9
+
+
 def test_a_given_split_is_used(lake):
     column = "CASE WHEN hospital = 'h0' THEN 'test' ELSE 'train' END AS Part, HRD"
     run(lake, patients=HOME.replace("HRD", column), split="part", folds=None)
