@@ -10,7 +10,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 GPU = torch.device("cuda", 0)
 READS_VALUES = {"item", "tolist", "nonzero", "__bool__", "__int__", "__float__"}
@@ -28,11 +27,16 @@ def _on_gpu(tensor):
 
 
 def _tensors(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    """PyTorch's own `tree_leaves` takes longer than the operations that it would serve here."""
+    if isinstance(values, Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    return [tensor for value in values for tensor in _tensors(value)] if isinstance(values, (list, tuple)) else []
 
 
 def _place_on_gpu(result):
-    for tensor in _tensors(tuple(result) if isinstance(result, tuple) else result):
+    for tensor in _tensors(result):
         _memory(tensor).pretends = True
     return result
 
