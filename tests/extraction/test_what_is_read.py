@@ -8,6 +8,7 @@ import tifffile
 
 from slidelake.errors import InputError, PartlyFailedError
 from slidelake.ingest.catalogue import change_slides
+from slidelake.slides.finding import find_objects
 from slidelake.store.store import Store
 from tests.slides.layouts import as_ycbcr, resolution, section, write_ome, write_tiles, write_vsi, write_zarr
 from tests.slides.pictures import tissue
@@ -43,6 +44,14 @@ def test_a_folder_scan_adds_or_names_every_file_that_looks_like_a_slide(lake, tm
 
     shutil.move(folder / "e.ome.zarr", tmp_path)
     assert lake.add_slides("c", tmp_path / "e.ome.zarr") == {"moved": 1}
+
+
+def test_objects_are_grouped_into_slides_by_their_names():
+    keys = ["a.qptiff", "b.zarr/0/0", "b.zarr/0/1", "c/1.dcm", "d.vsi", "_d_/stack1/frame.jpg", "e.png", "notes.txt"]
+    passed_over = {}
+    found = set(find_objects([f"s3://scans/{key}" for key in keys], passed_over.__setitem__))
+    assert found == {f"s3://scans/{key}" for key in ("a.qptiff", "b.zarr", "c", "d.vsi")}
+    assert list(passed_over) == ["s3://scans/e.png"]
 
 
 @pytest.mark.parametrize("stated", [0.0505, 0.025, 352.8])
