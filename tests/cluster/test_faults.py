@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -100,3 +101,20 @@ def test_a_killed_train_worker_costs_only_the_fits_in_flight(cohort, undisturbed
     assert len(keys) == len(set(keys)), "a finished fit was trained again"
     assert predictions(lake) == pytest.approx(predictions(reference), abs=1e-3)
     assert_complete(lake, undisturbed.vectors)
+
+
+def test_a_model_s_own_error_ends_the_job_at_once(cohort, tmp_path, monkeypatch, caplog):
+    def with_a_faulty_loss(store, sources, *arguments, **options):
+        class Faulty(type(sources[0].task)):
+            def batch_loss(self, outputs, *_):
+                return outputs.view(7, 11, 13)
+
+        faulty = [replace(source, task=Faulty(**source.task.model_dump())) for source in sources]
+        train_on_cluster(store, faulty, *arguments, **options)
+
+    monkeypatch.setattr("slidelake.cluster.training.train_on_cluster", with_a_faulty_loss)
+    lake = cohort.lake(tmp_path / "lake", ray=False)
+    lake.embed("c", cohort.encoder)
+    with pytest.raises(RuntimeError, match=r"(?s)fault in the model.*shape '\[7, 11, 13\]' is invalid"):
+        cohort.train(slidelake.open(lake.uri))
+    assert "was lost" not in caplog.text

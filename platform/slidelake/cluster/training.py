@@ -20,6 +20,7 @@ import psutil
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from torch.distributed import DistError
 
 from slidelake.cluster.board import WAIT, Board, Ticket
 from slidelake.cluster.packing import bag_values, missing_clusterings, shape_for, stacks_of, unfinished
@@ -148,8 +149,10 @@ def _worker(job: _Job, board: Any) -> None:
         job.serve(lambda: ray.get(board.take.remote(rank)), post, rank=rank, neighbours=context.get_local_world_size())
     except (SlidelakeError, OSError) as error:  # trying again would not help
         post(error)
-    except (TypeError, ValueError, LookupError, AttributeError, AssertionError):
-        post(RuntimeError(f"A training worker met a fault in slidelake:\n{traceback.format_exc()}"))
+    except (ray.exceptions.RayError, DistError, MemoryError):  # a loss, after which the job starts again
+        raise
+    except Exception:
+        post(RuntimeError(f"A training worker met a fault in the model or in slidelake:\n{traceback.format_exc()}"))
 
 
 def _train_on_workers(job: _Job, hear: Callable[[Any], None]) -> None:

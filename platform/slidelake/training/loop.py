@@ -40,6 +40,14 @@ class Peers:
     rank: int = 0
     count: int = 1
 
+    def add_up(self, tensor: Tensor) -> None:
+        """In place, over all of them."""
+        if self.count > 1:
+            try:
+                torch.distributed.all_reduce(tensor)
+            except RuntimeError as error:  # Gloo's account of a lost peer looks like any fault of a model
+                raise torch.distributed.DistError(str(error)) from error
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -89,11 +97,9 @@ def _descend(
                 elif pieces > 1:
                     optimiser.gradients.copy_(gradient.values)
                 if piece == pieces - 1:
-                    if peers.count > 1:
-                        torch.distributed.all_reduce(optimiser.gradients)
+                    peers.add_up(optimiser.gradients)
                     optimiser.step(epoch, step)
-        if peers.count > 1:
-            torch.distributed.all_reduce(total)
+        peers.add_up(total)
         score = phase.judge()
         better = score < lowest
         best, lowest = torch.where(better[:, None], stack.weights, best), torch.where(better, score, lowest)
