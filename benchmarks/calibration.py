@@ -173,10 +173,10 @@ def simulate(task_name, scenario, seed, resamples):
     return found
 
 
-def measure(task_name, scenario, studies, resamples=200):
+def measure(task_name, scenario, studies, resamples=200, first_seed=0):
     """Means over the studies; but for `trivial`, its largest distance from chance."""
     found = defaultdict(list)
-    for seed in range(studies):
+    for seed in range(first_seed, first_seed + studies):
         for name, value in simulate(task_name, scenario, seed, resamples).items():
             found[name].append(value)
     return {name: (np.max if name == "trivial" else np.mean)(values) for name, values in found.items()}
@@ -198,13 +198,14 @@ COLUMNS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", type=int, default=400)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     given = parser.parse_args()
     print(f"| Task | Scenario | {' | '.join(title for title, _ in COLUMNS.values())} |\n{'|---' * (2 + len(COLUMNS))}|")
     for scenario in given.scenarios:
         for task in given.tasks:
-            found = measure(task, SCENARIOS[scenario], given.studies)
+            found = measure(task, SCENARIOS[scenario], given.studies, first_seed=given.first_seed)
             cells = [format(found[name], style) if name in found else "" for name, (_, style) in COLUMNS.items()]
             print(f"| {task} | {scenario} | {' | '.join(cells)} |", flush=True)
 

@@ -76,3 +76,12 @@ def test_instability_is_the_share_of_the_scores_that_other_training_patients_wou
 
 def test_a_fits_own_chance_is_not_taken_for_its_training_patients_doing():
     assert Opinions(*np.random.default_rng(0).normal(size=(2, 100_000, 1)), 0.6).instability() < 0.02
+
+
+def test_the_interval_of_a_skewed_error_covers():
+    bootstrap, errors = Bootstrap(np.arange(100), 200), np.random.default_rng(0).gamma(3, size=(1000, 100)) - 3
+    (weights,) = bootstrap.weights(np.arange(100))
+    low, high = np.transpose(
+        [bootstrap.interval(np.sqrt(weighted.mean(weights, own**2)), "error", 0) for own in errors]
+    )
+    assert 0.93 <= np.mean((low <= 3**0.5) & (high >= 3**0.5)) <= 0.97

@@ -15,7 +15,6 @@ Scale = Literal["share", "correlation", "ratio", "error", "any"]
 FEWEST_GROUPS = 4
 _WEIGHTS_AT_ONCE = 1 << 22
 _LEAST_DEFINED = 0.9
-_EDGEWORTH = 1.08  # (z⁴ + 2z² − 3) ÷ 18, the term for skew in the expansion of a two-sided Student's interval
 
 
 def effective_count(groups: Array) -> float:
@@ -47,12 +46,11 @@ class Bootstrap:
     def interval(self, values: Array, scale: Scale, dependence: float) -> tuple[float, float]:
         """The 95% interval of a metric, from its value under each weighting."""
         t = special.stdtrit(self._units - 1, 0.975)
-        if scale == "error":
-            # A few large errors decide it, so a sample that lacks them looks surer than it is.
-            t *= 1 + _EDGEWORTH * _skewness(values[1:] ** 2) ** 2
         if scale in ("ratio", "error"):
-            stretch = np.exp(min(t * self._error(_logarithm(values), dependence), 300))
-            return values[0] / stretch, values[0] * stretch
+            # A few large errors decide a mean error, so a sample that lacks them looks both better and surer.
+            upper = _allowing_for_skew(t, values[1:] ** 2) if scale == "error" else t
+            stretch = np.exp(np.minimum(np.array([t, upper]) * self._error(_logarithm(values), dependence), 300))
+            return values[0] / stretch[0], values[0] * stretch[1]
         reach = t * self._error(values, dependence)
         if scale == "any":
             return values[0] - reach, values[0] + reach
@@ -85,8 +83,11 @@ def _logarithm(values: Array) -> Array:
     return np.log(values, out=np.full(len(values), np.nan), where=values > 0)
 
 
-def _skewness(values: Array) -> float:
-    defined = values[np.isfinite(values)]
+def _allowing_for_skew(t: float, resampled: Array) -> float:
+    """The Cornish–Fisher expansion of a quantile of Student's statistic, on the side of the long tail."""
+    defined = resampled[np.isfinite(resampled)]
     if len(defined) < 3 or defined.std() <= 1e-9 * defined.mean():
-        return 0.0
-    return float(np.mean(((defined - defined.mean()) / defined.std()) ** 3))
+        return t
+    skew = max(0, np.mean(((defined - defined.mean()) / defined.std()) ** 3))
+    z = special.ndtri(0.975)
+    return float(t + skew * (2 * z**2 + 1) / 6 + skew**2 * 5 * z * (4 * z**2 - 1) / 72)

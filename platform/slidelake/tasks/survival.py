@@ -189,7 +189,7 @@ class Survival(Task):
         found = {"c_index": harrell, "c_index_uno": uno}
         found["hazard_ratio"] = censored.hazard_ratio(weights, time, event, columns["prediction"] > 0)
         for number, (at, (case, importance)) in enumerate(zip(self.times, self.outcomes(targets), strict=True)):
-            brier = weighted.mean(weights, importance * (case - columns["probabilities"][:, number]) ** 2)
+            brier = weighted.mean(weights * importance, (case - columns["probabilities"][:, number]) ** 2)
             found[f"auc_at_{at:g}"] = folds.auroc(fold, weights, case, incidences[number], importance)
             found[f"brier_at_{at:g}"] = np.where(weights @ (importance * ~case) > 0, brier, np.nan)
         return found
