@@ -129,7 +129,7 @@ class Lake:
     def preview(
         self, cohort: str, folder: Place, *, extractor: str = "resnet18", recipe: str | dict[str, Any] | None = None
     ) -> dict[str, int]:
-        """Draw the tissue and the patches that an extractor would keep, and count them."""
+        """Draw the tissue and the patches that an extractor would keep, count them, and write `index.html`."""
         from slidelake.extraction.request import Request, resolve
         from slidelake.reports.preview import preview
 

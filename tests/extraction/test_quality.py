@@ -41,6 +41,7 @@ def test_sharpness_falls_with_blur_whatever_the_stain():
     strong, faded = ([sharpness(strength, sigma) for sigma in (0.1, 1, 4)] for strength in (1, 0.3))
     assert strong[0] > strong[1] > BLURRED > strong[2]
     assert faded == pytest.approx(strong, abs=0.05)
+    assert sharpness(0.3, 20) < BLURRED  # rounding to grey levels is no detail
     assert measure_sharpness(np.full((1, 16, 16, 3), 240, np.uint8), 16).tolist() == [0]
 
 

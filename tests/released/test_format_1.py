@@ -132,6 +132,7 @@ def test_it_can_be_embedded_into(lake, folder, recorded):
     assert lake.sql(measured).fetchall() == [(1, 14, None, False), (2, 3, True, True)]
 
 
+@pytest.mark.long
 def test_scores_and_fits_are_not_carried_over_to_patches_that_a_newer_filter_cut(lake, folder):
     scored = "SELECT count(*) > 0 FROM patch_scores WHERE slide = 'scan03a'"
     weights = folder / "tiny.safetensors"

@@ -174,3 +174,20 @@ def test_writers_that_race_to_change_slides_are_all_on_record(lake):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda slide: enter(Store(lake.uri), [slide], revision=7), slides))
     assert sorted(state.slide for state in former_slides(Store(lake.uri))) == slides
+
+
+def test_writers_that_race_to_widen_an_older_table_all_land(tmp_path):
+    older = pa.schema({"name": pa.string()})
+    newer = older.append(pa.field("score", pa.int32()))
+    Table(str(tmp_path), "t", older).append(pa.table({"name": ["old"]}))
+    barrier = threading.Barrier(4)
+
+    def write(score):
+        table = Table(str(tmp_path), "t", newer)
+        assert table.read(["score"]).to_pylist() == [{"score": None}]
+        barrier.wait(10)
+        table.append(table.rows([{"name": "new", "score": score}]))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(write, range(4)))
+    assert Table(str(tmp_path), "t", newer).read().sort_by("score")["score"].to_pylist() == [0, 1, 2, 3, None]

@@ -18,7 +18,7 @@ TINTED, DENSE = 0.06, 0.15
 
 _SAMPLES = 40_000
 _USUAL_GLASS = 243
-_DARKEST_GLASS, _GLASS_TINT, _GLASS_DETAIL = 150, 25, 1.5  # grey levels
+_DARKEST_GLASS, _GLASS_TINT, _GLASS_DETAIL = 150, 35, 1.5  # grey levels
 _BLANK = 253  # what a scanner has not scanned, it fills with white
 
 
@@ -50,6 +50,11 @@ class Appearance:
         return self.density - np.minimum(np.minimum(self.red, self.green), self.blue)
 
     @functools.cached_property
+    def pink_or_purple(self) -> np.ndarray:
+        """The hues of haematoxylin and eosin, which absorb green most."""
+        return (self.green > self.blue) & (self.green > 0.75 * self.red)
+
+    @functools.cached_property
     def grain(self) -> np.ndarray:
         """Detail for each unit of density. A stain adds both. Ink adds density, and dims the detail below it."""
         return self.detail / np.maximum(self.density, 0.01)
@@ -57,7 +62,7 @@ class Appearance:
     @functools.cached_property
     def coarse_detail(self) -> np.ndarray:
         """`detail` at half the magnification, which tissue has even when it is out of focus."""
-        detail, _ = _texture(self.colours)
+        detail, _ = _texture(_in_whole_cells(self.colours))
         return cv2.resize(detail, self.detail.shape[::-1])
 
     def median_colour(self, mask: np.ndarray) -> tuple[int, int, int] | None:
@@ -83,9 +88,12 @@ def sample(values: np.ndarray) -> np.ndarray:
 
 
 def measure_appearance(overview: np.ndarray) -> Appearance:
+    overview = _in_whole_cells(overview)
     detail, lines = _texture(overview)
     colours = _to_cells(overview)
-    glass, noise = _find_glass(sample(colours), sample(detail))
+    # The last row and column lie partly beyond the slide.
+    inside = np.s_[: max(1, detail.shape[0] - 1), : max(1, detail.shape[1] - 1)]
+    glass, noise = _find_glass(sample(colours[inside]), sample(detail[inside]))
     light = np.maximum(np.arange(256), 4)  # below that, a scanner sees only its own stray light
     red, green, blue = (
         cv2.LUT(channel, np.log(level / light).astype(np.float32))
@@ -94,10 +102,14 @@ def measure_appearance(overview: np.ndarray) -> Appearance:
     return Appearance(red, green, blue, detail, lines, colours, glass, noise)
 
 
-def _to_cells(pixels: np.ndarray) -> np.ndarray:
+def _in_whole_cells(pixels: np.ndarray) -> np.ndarray:
     height, width = pixels.shape[:2]
     if height % CELL_PX or width % CELL_PX:
-        pixels = cv2.copyMakeBorder(pixels, 0, -height % CELL_PX, 0, -width % CELL_PX, cv2.BORDER_REPLICATE)
+        return cv2.copyMakeBorder(pixels, 0, -height % CELL_PX, 0, -width % CELL_PX, cv2.BORDER_REPLICATE)
+    return pixels
+
+
+def _to_cells(pixels: np.ndarray) -> np.ndarray:
     return cv2.resize(pixels, None, fx=1 / CELL_PX, fy=1 / CELL_PX, interpolation=cv2.INTER_AREA)
 
 

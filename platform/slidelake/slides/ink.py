@@ -30,6 +30,8 @@ _GREEN_SHARE = 1 - _RED_SHARE - _BLUE_SHARE
 _GREEN = (_RED_SHARE > 1.15 * _GREEN_SHARE) & (_BLUE_SHARE > 0.7 * _GREEN_SHARE)
 _UNUSUAL = (_GREEN_SHARE < 0.29) | (_RED_SHARE > 0.45) | (_BLUE_SHARE > 0.53)  # green, blue and yellow
 _BLACK = (_RED_SHARE > 0.24) & (_BLUE_SHARE > 0.28) & (_BLUE_SHARE < 0.38)
+_GREYISH = (_GREEN_SHARE < 0.42) & (_RED_SHARE > 0.24) & (_BLUE_SHARE > 0.25) & (_BLUE_SHARE < 0.38)
+_BLUISH = _RED_SHARE > _GREEN_SHARE
 _SCARLET = (_RED_SHARE < 0.1) & (_BLUE_SHARE > 0.38)
 _REDDISH = (_RED_SHARE < 0.22) & (_BLUE_SHARE > 0.34)
 
@@ -59,7 +61,8 @@ class _Palette:
     def where(self, wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
         """The cells of `among` that have one of the wanted colours."""
         found = np.zeros_like(among)
-        found[among] = wanted.take(self.colours[among])
+        if wanted.any():
+            found[among] = wanted.take(self.colours[among])
         return found
 
 
@@ -74,6 +77,7 @@ def find_ink(look: Appearance) -> np.ndarray:
     if not marks.any():
         return marks
     marks |= _thin_red_strokes(look, hues, tissue_grain, marks)
+    marks |= _thin_dark_strokes(look, hues, marks)
     return _with_fringes(look, hues, tissue_grain, marks)
 
 
@@ -88,19 +92,21 @@ def _coloured_marks(look: Appearance, hues: _Palette, tissue_grain: float) -> np
     """Marks of any shape, in the hues of the common pens."""
     # A special stain may have an unusual hue too, but then that hue has the grain of tissue.
     foreign = _UNUSUAL & (hues.share(look.grain < _between(0.4 * tissue_grain, _FLAT, _DULL)) > 0.5)
-    if hues.totals[_GREEN].sum() < 0.2 * hues.totals.sum():
+    if hues.totals[_GREEN | _GREYISH].sum() < 0.3 * hues.totals.sum():  # a trichrome's green and red mix to grey
         foreign |= _GREEN & (hues.share(look.grain < 0.75 * tissue_grain) > 0.5)
     dark = look.density > _dark(look, hues.dense)
     marks = hues.where(foreign, hues.dense)
     marks |= hues.where(_BLACK, dark & (look.grain < _between(0.25 * tissue_grain, _BARE, 4)))
-    marks |= hues.where(_SCARLET, dark & (look.grain < 2))
-    return masks.without_small(masks.closed(marks, 3), _SMALLEST_MARK)
+    marks |= hues.where(_SCARLET, dark & (look.grain < _between(0.15 * tissue_grain, 1, 2)))
+    marks = masks.without_small(masks.closed(marks, 3), _SMALLEST_MARK)
+    return marks & ~_too_wide(masks.closed(marks & (look.detail > 0.5), 5))
 
 
 def _bare_strokes(look: Appearance, dense: np.ndarray, tissue_grain: float) -> np.ndarray:
     """Marks of any hue that have no texture. Unlike colloid or blood, they are long and dark, or lie on bare glass."""
     flat = dense & (look.grain < _between(0.35 * tissue_grain, _FLAT, 4.5))
-    flat = masks.without_small(masks.opened(masks.closed(flat, 3), 3), _SMALLEST_MARK)
+    flat = masks.opened(masks.closed(flat, 3), 3)
+    flat = masks.without_small(flat & ~_too_wide(flat), _SMALLEST_MARK)
     if not flat.any():
         return flat
     regions = cv2.connectedComponents(flat.view(np.uint8))[1][flat] - 1
@@ -113,24 +119,54 @@ def _bare_strokes(look: Appearance, dense: np.ndarray, tissue_grain: float) -> n
     widths = 4 * CELL_UM * mean(np.minimum(depths, max(flat.shape)))  # a band's mean depth is a quarter of its width
     lengths = areas * CELL_UM**2 / widths
     densities = look.density[flat]
-    long_and_dark = (lengths > np.maximum(_SHORTEST_STROKE_UM, 4 * widths)) & (mean(densities) > _dark(look, dense))
+    long = lengths > np.maximum(_SHORTEST_STROKE_UM, 4 * widths)
+    dark = mean(densities) > _dark(look, dense)
     glass = (look.density < TINTED) & (look.detail < 1 + 2 * look.noise)
     rims = depths < 1.5
     on_glass = mean(rims & masks.dilated(glass, cells(_FRINGE_UM))[flat]) > 0.75 * mean(rims)
     grains = np.maximum(look.grain[flat], look.coarse_detail[flat] / np.maximum(densities, DENSE))
     bare = mean(grains < _between(0.2 * tissue_grain, _BARE, _FLAT)) > 0.5
+    if np.count_nonzero(dense & (look.grain > _DULL)) < 0.05 * np.count_nonzero(dense):
+        # Nothing is sharp, so what has the colours of H&E may be a section that is out of focus.
+        bare &= (mean(look.pink_or_purple[flat]) < 0.5) | long
     marks = np.zeros_like(flat)
-    marks[flat] = (bare & (widths < _WIDEST_STROKE_UM) & (long_and_dark | on_glass))[regions]
+    marks[flat] = (bare & ((long & dark) | on_glass))[regions]
     return marks
+
+
+def _too_wide(marks: np.ndarray) -> np.ndarray:
+    """No pen is as wide as these. They are sections that have little grain, because they are dark or blurred."""
+    covered = masks.share_around(marks, cells(_WIDEST_STROKE_UM), cv2.BORDER_CONSTANT)
+    return masks.holding(marks, covered > 0.7, 0.1)
 
 
 def _thin_red_strokes(look: Appearance, hues: _Palette, tissue_grain: float, marks: np.ndarray) -> np.ndarray:
     """Thin red ink is nearly the colour of eosin, so it is looked for only on a slide that has thick red ink too."""
-    if hues.count(marks)[_SCARLET].sum() < _SMALLEST_MARK:
+    thick = hues.count(marks)[_SCARLET].sum()
+    if thick < 3 * _SMALLEST_MARK:
         return np.zeros_like(marks)
     rare = hues.count(~marks) < 0.02 * hues.totals.sum()
     inky = (hues.share(look.grain < 0.7 * tissue_grain) > 0.5) | (hues.share(marks) > 0.1)
-    return masks.without_small(masks.closed(hues.where(_REDDISH & rare & inky, hues.dense), 3), _SMALLEST_MARK)
+    thin = hues.where(_REDDISH & rare & inky, hues.dense) | hues.where(_SCARLET & rare, look.density > TINTED)
+    thin = masks.without_small(masks.closed(thin, 3), _SMALLEST_MARK) & ~marks
+    dull_or_streaked = (look.grain < 0.6 * tissue_grain) | (look.lines > 2.5 * look.detail)
+    thin = masks.holding(thin, dull_or_streaked, 0.5)
+    # Far more thin than thick is no pen, but a clot of blood among bright stroma.
+    return thin if np.count_nonzero(thin) < 10 * thick else np.zeros_like(marks)
+
+
+def _thin_dark_strokes(look: Appearance, hues: _Palette, marks: np.ndarray) -> np.ndarray:
+    """Tissue shows through thin ink, but greyer, greener or bluer. Such a stroke is followed from where it is thick."""
+    marked = hues.count(marks)
+    unmarked = hues.totals - marked
+    used = np.zeros(_HUES, bool)
+    rare = np.zeros(_HUES, bool)
+    for family in (_GREYISH, _GREEN, _BLUISH):
+        if marked[family].sum() > _SMALLEST_MARK:
+            used |= family
+            rare |= family & (unmarked[family].sum() < 0.2 * unmarked.sum())
+    thin = hues.where(rare, look.density > 2 * DENSE) | hues.where(used & ~rare, look.density > _DARK)
+    return masks.holding(masks.opened(masks.closed(thin, 3), 3) | marks, marks, 0.1)
 
 
 def _with_fringes(look: Appearance, hues: _Palette, tissue_grain: float, marks: np.ndarray) -> np.ndarray:

@@ -8,10 +8,6 @@ def dilated(mask: np.ndarray, width: int) -> np.ndarray:
     return _morph(mask, cv2.MORPH_DILATE, width)
 
 
-def eroded(mask: np.ndarray, width: int) -> np.ndarray:
-    return _morph(mask, cv2.MORPH_ERODE, width)
-
-
 def closed(mask: np.ndarray, width: int) -> np.ndarray:
     """With the gaps that are narrower than `width` filled."""
     return _morph(mask, cv2.MORPH_CLOSE, width)
@@ -22,9 +18,9 @@ def opened(mask: np.ndarray, width: int) -> np.ndarray:
     return _morph(mask, cv2.MORPH_OPEN, width)
 
 
-def share_around(mask: np.ndarray, width: int) -> np.ndarray:
+def share_around(mask: np.ndarray, width: int, border: int = cv2.BORDER_DEFAULT) -> np.ndarray:
     """How much of the square around each pixel the mask covers."""
-    return cv2.boxFilter(mask.view(np.uint8), cv2.CV_32F, (width, width))
+    return cv2.boxFilter(mask.view(np.uint8), cv2.CV_32F, (width, width), borderType=border)
 
 
 def grown(seeds: np.ndarray, through: np.ndarray, steps: int) -> np.ndarray:
@@ -38,11 +34,29 @@ def grown(seeds: np.ndarray, through: np.ndarray, steps: int) -> np.ndarray:
 def without_small(mask: np.ndarray, area: float) -> np.ndarray:
     if not mask.any():
         return mask
-    _, labels = cv2.connectedComponents(mask.view(np.uint8))
-    own = labels[mask]
-    large = np.zeros_like(mask)
-    large[mask] = (np.bincount(own) >= area)[own]
-    return large
+    count, labels = cv2.connectedComponents(mask.view(np.uint8))
+    return _chosen(mask, labels, _areas(labels, count, mask) >= area)
+
+
+def holding(mask: np.ndarray, seeds: np.ndarray, share: float) -> np.ndarray:
+    """The connected regions of the mask of which the seeds cover more than this share."""
+    if not seeds.any():
+        return seeds
+    count, labels = cv2.connectedComponents(mask.view(np.uint8))
+    return _chosen(mask, labels, _areas(labels, count, mask & seeds) > share * _areas(labels, count, mask))
+
+
+def _areas(labels: np.ndarray, count: int, within: np.ndarray) -> np.ndarray:
+    """How much of each region lies within a mask. It is summed over runs along the rows, which are far fewer."""
+    changes = np.diff(within, axis=1, prepend=False, append=False)
+    rows, columns = np.divmod(np.flatnonzero(changes), changes.shape[1])
+    starts = columns[::2]
+    return np.bincount(labels[rows[::2], starts], columns[1::2] - starts, count)
+
+
+def _chosen(mask: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    wanted[0] = False  # the background
+    return mask if wanted[1:].all() else wanted.take(labels)
 
 
 def _morph(mask: np.ndarray, operation: int, width: int) -> np.ndarray:

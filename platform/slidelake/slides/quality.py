@@ -12,6 +12,7 @@ BLURRED = 0.2
 
 _ROWS = 8
 _FAR_PX = 8
+_NOISE = 1.0  # grey levels by which neighbours differ however blurred they are
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def measure_sharpness(patches: np.ndarray, patch_px: int) -> np.ndarray:
     """How much green changes from one pixel to the next, over how much it changes in eight: root mean squares.
 
     A smooth ramp gives 1/8 and noise 1, whatever the strength of the stain. It is measured at the recipe's scale, and
-    along a few rows only, which costs about 1% of decoding. `patches` are uint8 RGB (n, side, side, 3).
+    along a few rows only, to be quick. `patches` are uint8 RGB (n, side, side, 3).
     """
     count, side = patches.shape[:2]
     if not count:
@@ -62,6 +63,6 @@ def measure_sharpness(patches: np.ndarray, patch_px: int) -> np.ndarray:
 
     def change(distance: int) -> np.ndarray:
         steps = cv2.absdiff(rows[:, distance:], rows[:, :-distance]).reshape(count, -1).astype(np.float32)
-        return np.sqrt(np.einsum("ij,ij->i", steps, steps) / steps.shape[1])
+        return np.sqrt(np.maximum(np.einsum("ij,ij->i", steps, steps) / steps.shape[1] - _NOISE**2, 0))
 
     return np.minimum(change(1) / np.maximum(change(_FAR_PX), 1), 1)

@@ -31,6 +31,7 @@ _SATURATION_FLOOR, _SATURATION_CEILING = 10, 50
 _BLACK = 20
 _SOLID = 0.3  # optical density
 _FAT_CELL_UM = 150
+_LARGEST_DIRT_MM2 = 1
 _EDGE_UM = 240  # the lines and the glue of a coverslip's edge
 
 
@@ -51,6 +52,8 @@ def segment(overview: np.ndarray, tiling: Tiling) -> Segmentation:
     look = measure_appearance(overview)
     ink = find_ink(look)
     tissue = _tidy(_stained_tissue(look, ink) & ~ink, tiling, CELLS_PER_MM2) & ~ink
+    if ink.any():  # a sliver that runs along a stroke is its fringe
+        tissue = masks.holding(tissue, ~masks.dilated(ink, 9), 0.2)
     kept = stained = to_pixels(tissue, overview.shape)
     if tiling.tissue == "otsu":
         kept = _tidy(_otsu_tissue(overview), tiling, _PIXELS_PER_MM2)
@@ -69,15 +72,18 @@ def _stained_tissue(look: Appearance, ink: np.ndarray) -> np.ndarray:
     # JPEG spills colour beyond a section's edge, but that absorbs no light.
     coloured = (look.chroma > 0.04) & (look.chroma > 0.25 * look.density) & (look.density > 0.03)
     # Only haematoxylin and eosin need no texture. Mounting medium turns yellow or brown, and never pink or purple.
-    pink_or_purple = (look.green > look.blue) & (look.green > 0.75 * look.red)
-    stained = coloured & ~ink & (pink_or_purple | ((look.detail > 2) & (look.density > 0.1) & ~ruled))
+    stained = coloured & ~ink & (look.pink_or_purple | ((look.detail > 2) & (look.density > 0.1) & ~ruled))
     # Dust and foam bend or block all colours alike.
     density = _mean(look.density, edge)
     dirt = (density > 0.04) & (_mean(look.chroma, edge) < 0.1 * density)
-    if _has_eosin(look, stained):  # it stains all protein, so a faint film without it is dried medium or trapped air
+    eosin = _has_eosin(look, stained)
+    if eosin:  # it stains all protein, so a faint film without it is dried medium or trapped air
         dirt |= (density > 0.02) & (detail < 4) & (_mean(look.red - look.blue, edge) > 0.004)
     clear = ~(masks.dilated(ruled, edge // 2) | masks.dilated(ink, 5) | dirt)
-    return masks.closed(stained | _pale_tissue(look, stained, clear) | _soft_tissue(look, clear), 3)
+    tissue = masks.closed(stained | _pale_tissue(look, stained, clear) | _soft_tissue(look, clear), 3)
+    if eosin:  # a small island with no pink in it is dirt too, but a large one may be fat
+        return masks.holding(tissue, stained, 0.01) | masks.without_small(tissue, _LARGEST_DIRT_MM2 * CELLS_PER_MM2)
+    return tissue
 
 
 def _has_eosin(look: Appearance, stained: np.ndarray) -> bool:
@@ -89,7 +95,7 @@ def _pale_tissue(look: Appearance, stained: np.ndarray, clear: np.ndarray) -> np
     """Fields of fine texture, in which there is too little stain for colour to tell: fat, lung, a weak counterstain."""
     width = cells(_FAT_CELL_UM)
     textured = clear & (look.detail > min(2.0, max(0.5, 2.5 * look.noise))) & (look.grain > 15)
-    textured &= _mean(look.density, 5) > 0.004
+    textured &= _mean(look.green, 5) > 0.003
     # Beside solid tissue, glass has faint texture too, from glare and from JPEG's ringing.
     apart = ~masks.dilated(look.density > _SOLID, 7)
     walls = apart & (cv2.morphologyEx(look.density, cv2.MORPH_TOPHAT, np.ones((5, 5), np.uint8)) > 0.015)
