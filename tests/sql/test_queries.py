@@ -168,6 +168,7 @@ def test_a_users_own_file(known, tmp_path):
         ("leaderboard", {"study": "t"}, "no finished study 't'"),
         ("leaderboard", {"study": "s", "metrc": "r"}, "Did you mean 'metric'"),
         ("bags", {"extractor": "x"}, "no extractor 'x'"),
+        ("slides_to_review", {"cohort": "cc"}, "no cohort 'cc'"),
     ],
 )
 def test_wrong_arguments_are_explained(known, name, arguments, cause):

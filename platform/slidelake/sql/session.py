@@ -92,6 +92,8 @@ class Session:
                         self._define(kind, definition)
             if mentions(query.sql, "usable_patients"):
                 self.add("usable_patients", usable_patients(self, parameters["patients"], parameters["slides"]))
+            if parameters.get("cohort") and name in library.queries():  # or a misspelt one would seem to be sound
+                self._store.slides(parameters["cohort"])
             if parameters.get("study"):
                 latest_run(self._store, parameters["study"])
             used = {
