@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from slidelake.slides.appearance import measure_appearance
 from slidelake.slides.recipe import Tiling
 from slidelake.slides.tissue import segment
 from tests.slides.overviews import SHAPE, STAINS, disc, fat, film, line, noise, scan, section
@@ -58,6 +59,12 @@ def test_noise_shade_and_unscanned_areas_are_not_tissue():
     overview[-100:, 400:] = 0
     assert_finds(overview, SECTION)
     assert_finds(scan(section(SECTION), grey_levels=5), SECTION)
+
+
+def test_white_padding_that_cuts_through_a_section_is_not_taken_for_the_glass():
+    overview = scan(section(disc(60, 60, 50)), (236, 236, 236), grey_levels=0.3)[:96, :96]
+    overview[80:] = overview[:, 80:] = 255
+    assert measure_appearance(overview).glass == pytest.approx([236] * 3, abs=2)
 
 
 @pytest.mark.parametrize("lobule", [disc(440, 192, 150) & ~SECTION, disc(510, 192, 110)], ids=["attached", "apart"])

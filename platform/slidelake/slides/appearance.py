@@ -144,10 +144,8 @@ def _find_glass(colours: np.ndarray, detail: np.ndarray) -> tuple[np.ndarray, fl
         return np.full(3, 255.0 if white.any() else _USUAL_GLASS), 0.0
     # White is what was not scanned, unless it comes right up to the tissue and what is pale has texture.
     beside_tissue = masks.dilated(detail > _GLASS_DETAIL, 3) & (white | (pale & (detail <= _GLASS_DETAIL)))
-    if (
-        np.count_nonzero(beside_tissue & white) > 0.4 * np.count_nonzero(beside_tissue)
-        and np.median(detail[pale]) > 0.5
-    ):
+    white_beside_tissue = np.count_nonzero(beside_tissue & white) > 0.4 * np.count_nonzero(beside_tissue)
+    if white_beside_tissue and np.quantile(detail[pale], 0.25) > 0.5:
         return np.full(3, 255.0), 0.0
     noise = float(np.quantile(detail[pale], 0.1))
     smooth = pale & (detail <= 2 * noise + 0.25)

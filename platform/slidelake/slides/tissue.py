@@ -69,7 +69,6 @@ def _stained_tissue(look: Appearance, ink: np.ndarray) -> np.ndarray:
     # A coverslip's edge, a scratch and the rim of a bubble have texture in one direction only.
     detail = _mean(look.detail, edge)
     ruled = _mean(look.lines, edge) > 3 * detail + 0.5
-    # JPEG spills colour beyond a section's edge, but that absorbs no light.
     coloured = (look.chroma > 0.04) & (look.chroma > 0.25 * look.density) & (look.density > 0.03)
     # Only haematoxylin and eosin need no texture. Mounting medium turns yellow or brown, and never pink or purple.
     stained = coloured & ~ink & (look.pink_or_purple | ((look.detail > 2) & (look.density > 0.1) & ~ruled))
@@ -80,10 +79,17 @@ def _stained_tissue(look: Appearance, ink: np.ndarray) -> np.ndarray:
     if eosin:  # it stains all protein, so a faint film without it is dried medium or trapped air
         dirt |= (density > 0.02) & (detail < 4) & (_mean(look.red - look.blue, edge) > 0.004)
     clear = ~(masks.dilated(ruled, edge // 2) | masks.dilated(ink, 5) | dirt)
-    tissue = masks.closed(stained | _pale_tissue(look, stained, clear) | _soft_tissue(look, clear), 3)
+    tissue = stained | _pale_tissue(look, stained, clear) | _soft_tissue(look, clear)
+    tissue = masks.closed(tissue & ~_spill(look), 3)
     if eosin:  # a small island with no pink in it is dirt too, but a large one may be fat
         return masks.holding(tissue, stained, 0.01) | masks.without_small(tissue, _LARGEST_DIRT_MM2 * CELLS_PER_MM2)
     return tissue
+
+
+def _spill(look: Appearance) -> np.ndarray:
+    """Cells beside solid tissue that are mostly glass. The lens and JPEG spill a little of its colour onto them."""
+    densest = cv2.dilate(look.density, np.ones((3, 3), np.uint8))
+    return (densest > _SOLID) & (look.density < 0.2 * densest)
 
 
 def _has_eosin(look: Appearance, stained: np.ndarray) -> bool:
