@@ -34,6 +34,12 @@ def test_few_patients_still_give_nine_in_ten(patients):
     assert 0.88 <= np.mean(covered) <= 0.92
 
 
+def test_a_prediction_beyond_the_targets_range_gets_the_interval_of_its_end():
+    fitted = {"knots": [0], "below": [10], "above": [20]}
+    low, high = bounds.apply_interval(np.array([-50.0, 150.0]), fitted, 0, 80)
+    assert (low.tolist(), high.tolist()) == ([0, 70], [20, 80])
+
+
 def test_eight_patients_give_no_interval():
     assert bounds.fit_interval(*skewed(np.random.default_rng(0), 8), 8) is None
 

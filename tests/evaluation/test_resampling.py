@@ -36,6 +36,20 @@ def test_patients_are_drawn_where_groups_are_too_few(sizes):
     assert interval_of_the_mean(VALUES, groups) == interval_of_the_mean(VALUES, np.arange(80))
 
 
+def test_four_groups_need_not_be_of_exactly_one_size():
+    assert Bootstrap(np.repeat(np.arange(4), [23, 23, 23, 27]), 0).by_group
+
+
+def test_a_difference_stays_possible_and_is_not_sure_for_being_from_a_perfect_score():
+    bootstrap, chance = Bootstrap(np.arange(12), 0), np.full(101, 0.5)
+    shares = np.append(0.95, np.linspace(0.4, 1, 100))
+    low, high = bootstrap.difference_interval(shares, 1 - shares, "share", 1)
+    assert -1 < low < 0
+    assert high == 1
+    assert np.isnan(bootstrap.difference_interval(chance, np.ones(101), "share", 0)).all()
+    assert bootstrap.difference_interval(chance, chance, "share", 0) == (0, 0)
+
+
 def test_full_dependence_doubles_the_variance():
     plain, dependent = (np.ptp(interval_of_the_mean(VALUES, np.arange(80), share)) for share in (0, 1))
     assert dependent / plain == pytest.approx(2**0.5, abs=0.02)

@@ -88,9 +88,11 @@ def test_areas_under_roc_curves_and_errors_of_dots(lake, task, target, changes):
 
 
 def test_the_mean_area_of_several_classes(lake):
-    figures_drawn = drawn(run(lake, "classification", f"least(({WEAK})::INT // 35, 2) AS target"))
+    target = f"'_invasive_carcinoma_of_no_special_type_grade_' || least(({WEAK})::INT // 35, 2) AS target"
+    figures_drawn = drawn(run(lake, "classification", target))
     assert len(figures_drawn) == 2
     for _, stating, axes in figures_drawn:
+        assert [label[-7:] for label in axes.get_legend_handles_labels()[1]] == ["grade_0", "grade_1", "grade_2"]
         assert np.mean(list(areas(axes).values())) == stated(stating)
 
 

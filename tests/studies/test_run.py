@@ -10,11 +10,14 @@ import slidelake
 from slidelake.cluster import trainer
 from slidelake.cluster.session import Resources
 from slidelake.errors import InputError
+from slidelake.evaluation import bounds
 from slidelake.reports.results import Results
 from slidelake.reports.study import study_page
+from slidelake.sql.session import Session
 from slidelake.store.runs import finished_fits
 from slidelake.store.store import Store
 from slidelake.studies import plan, scoring
+from slidelake.studies.preparation import call_populations
 from slidelake.studies.run import run_study
 from slidelake.studies.study import load_study
 from tests.studies.cohorts import add_cohort, write_vectors
@@ -210,6 +213,28 @@ def test_leave_one_out_is_scored_and_the_trivial_predictor_gets_chance(lake):
     board = dict(lake.query("leaderboard", study="s").project("configuration, value").fetchall())
     assert board["trivial"] == 0.5
     assert board["a linear"] > 0.9
+
+
+def test_populations_with_the_same_classes_have_the_same_positive_one(lake):
+    query = "SELECT cohort, patient, if(HRD > {}, '{}', '{}') AS target FROM labels WHERE cohort = 'home'"
+    patients = {
+        "few high": query.format(42, "high", "low"),
+        "most high": query.format(5, "high", "low"),
+        "other classes": query.format(5, "b", "a"),
+    }
+    study = load_study(STUDY | {"patients": patients, "task": "classification"})
+    populations = call_populations(Session(Store(lake.uri)), study)
+    assert [population.own.task.classes[1] for population in populations] == ["high", "high", "a"]
+
+
+def test_a_folds_prediction_intervals_come_from_the_other_folds_of_its_seed(lake):
+    run(lake, seeds=[0, 1])
+    rows = lake.sql("FROM predictions WHERE configuration = 'a linear' AND seed = 1").fetchnumpy()
+    own = rows["fold"] == 0
+    prediction, others = rows["prediction"], rows["target"][~own]
+    fitted = bounds.fit_interval(prediction[~own], others, len(others))
+    expected = bounds.apply_interval(prediction[own], fitted, others.min(), others.max())
+    np.testing.assert_allclose([rows["low"][own], rows["high"][own]], expected)
 
 
 def test_a_given_split_is_used(lake):

@@ -42,6 +42,7 @@ def _exceeded(errors: Array, chance: float, patients: float) -> Array:
 
 
 def apply_interval(prediction: Array, fitted: dict[str, Any], least: Array, most: Array) -> tuple[Array, Array]:
+    prediction = prediction.clip(least, most)  # or one far beyond the limits would get an interval of no width
     below, above = (np.interp(prediction, fitted["knots"], fitted[side]) for side in ("below", "above"))
     return (prediction - below).clip(least, most), (prediction + above).clip(least, most)
 

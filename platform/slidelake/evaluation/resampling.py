@@ -13,6 +13,7 @@ Scale = Literal["share", "correlation", "ratio", "error", "any"]
 """The values that a metric can take. Its interval stays among them."""
 
 FEWEST_GROUPS = 4
+_LEAST = {"share": 0, "correlation": -1}  # the most is 1
 _WEIGHTS_AT_ONCE = 1 << 22
 _LEAST_DEFINED = 0.9
 
@@ -28,7 +29,7 @@ class Bootstrap:
 
     def __init__(self, groups: Array, count: int) -> None:
         """`groups` has each patient's. A few groups say too little of how groups differ, so then patients are drawn."""
-        self.by_group = len(set(groups)) < len(groups) and effective_count(groups) >= FEWEST_GROUPS
+        self.by_group = len(set(groups)) < len(groups) and round(effective_count(groups)) >= FEWEST_GROUPS
         self._unit_of = np.unique(groups, return_inverse=True)[1] if self.by_group else np.arange(len(groups))
         self._units = effective_count(self._unit_of)
         random = np.random.default_rng(0)
@@ -54,14 +55,24 @@ class Bootstrap:
         reach = t * self._error(values, dependence)
         if scale == "any":
             return values[0] - reach, values[0] + reach
-        least = 0 if scale == "share" else -1
-        share = (values[0] - least) / (1 - least)
-        if not 1e-9 < share < 1 - 1e-9:  # no resample of a perfect score shows how sure it is
+        if _is_extreme(values[0], scale):
             return math.nan, math.nan
+        least = _LEAST[scale]
+        share = (values[0] - least) / (1 - least)
         # Symmetric in the log odds, which for a correlation is Fisher's z.
         reach /= (1 - least) * share * (1 - share)
         low, high = least + (1 - least) * special.expit(special.logit(share) + np.array([-reach, reach]))
         return min(low, values[0]), max(high, values[0])
+
+    def difference_interval(self, first: Array, second: Array, scale: Scale, dependence: float) -> tuple[float, float]:
+        """The 95% interval of `first` less `second`, which are one metric's values under each weighting."""
+        low, high = self.interval(first - second, "any", dependence)
+        if scale not in _LEAST:
+            return low, high
+        if high - low < 1e-9 and (_is_extreme(first[0], scale) or _is_extreme(second[0], scale)):
+            return math.nan, math.nan
+        widest = 1 - _LEAST[scale]
+        return max(low, -widest), min(high, widest)
 
     def p_value(self, ratios: Array, dependence: float) -> float:
         """That a ratio differs from 1. It is below 0.05 just when the ratio's interval excludes 1."""
@@ -77,6 +88,11 @@ class Bootstrap:
         # Units that are few and move together look more alike than they are.
         unseen = self._units / (self._units - 1 - dependence)
         return math.sqrt(resampled.var() * (1 + dependence) * unseen)
+
+
+def _is_extreme(value: float, scale: Scale) -> bool:
+    """No resample of a perfect score, or of the worst, shows how sure it is."""
+    return not _LEAST[scale] + 1e-9 < value < 1 - 1e-9
 
 
 def _logarithm(values: Array) -> Array:

@@ -52,13 +52,16 @@ def figure(title: str, paint: Painter, *, stating: str = "") -> dict[str, str]:
     }
 
 
-def roc(curves: Mapping[str, Sequence[Ranking]]) -> Painter:
+def roc(curves: Sequence[tuple[str, Sequence[Ranking]]]) -> Painter:
     """Each curve is the mean of its folds' true positive rates, so its area is the mean of theirs."""
 
     def paint(axes: Axes) -> None:
         axes.plot([0, 1], [0, 1], ":", color="grey")
-        for label, rankings in curves.items():
-            axes.plot(*_mean_curve(rankings), label=label)
+        for label, rankings in curves:
+            if len(curves) > len(_COLOURS):  # a legend could not tell them apart
+                axes.plot(*_mean_curve(rankings), color=_COLOURS[0], alpha=0.4, linewidth=1)
+            else:
+                axes.plot(*_mean_curve(rankings), label=label.lstrip("_"))  # Matplotlib hides a label that starts so
         axes.set(xlabel="False positive rate", ylabel="True positive rate")
 
     return paint

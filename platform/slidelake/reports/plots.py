@@ -1,6 +1,5 @@
 """The figures of a study's predictions. Each draws all the rows behind the number that it states."""
 
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,8 @@ from slidelake.reports import figures
 from slidelake.reports.comparisons import Block
 from slidelake.reports.page import number
 from slidelake.reports.results import Results, Setting, estimate
+
+_KEPT = 17  # characters at each end of a long name in a legend
 
 
 def plots(results: Results, setting: Setting) -> Iterator[Block]:
@@ -35,16 +36,21 @@ def plots(results: Results, setting: Setting) -> Iterator[Block]:
             numbers = f"Hazard ratio {stated(name, 'hazard_ratio')}, p {stated(name, 'log_rank_p')}"
             yield figures.figure(name, figures.kaplan_meier(rows, repeats), stating=numbers)
     if len(classes := task.get("classes", ())) > 2:
-        curves = {textwrap.shorten(name, 40): _rankings(shown[best], task, code) for code, name in enumerate(classes)}
+        curves = [(_shortened(name), _rankings(shown[best], task, code)) for code, name in enumerate(classes)]
         title = f"{best}: each class against the rest"
         yield figures.figure(title, figures.roc(curves), stating=f"Mean AUROC {stated(best, 'auroc')}")
     elif classes or task.get("thresholds"):
-        curves = {
-            f"{textwrap.shorten(name, 34)}: {number(results.value(setting, name, results.main))}": _rankings(rows, task)
+        curves = [
+            (f"{_shortened(name)}: {number(results.value(setting, name, results.main))}", _rankings(rows, task))
             for name, rows in shown.items()
-        }
+        ]
         title = f"Class {classes[1]}" if classes else f"Target {task['thresholds'][0]}"
         yield figures.figure(title, figures.roc(curves), stating="With the area under each curve")
+
+
+def _shortened(name: str) -> str:
+    """In the middle, since names that begin alike differ at the end."""
+    return name if len(name) <= 2 * _KEPT + 1 else f"{name[:_KEPT]}…{name[-_KEPT:]}"
 
 
 def _rankings(rows: pa.Table, task: dict[str, Any], code: int = 1) -> list[figures.Ranking]:

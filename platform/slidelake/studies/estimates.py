@@ -69,9 +69,9 @@ class _Estimator:
     def differences(self, name: str, rival: str) -> Iterator[Row]:
         dependence = self._dependence[name] - self._dependence[rival]
         for metric, values in self._values[name].items():
-            difference = values - self._values[rival][metric]
-            low, high = self._bootstrap.interval(difference, "any", dependence.of(metric))
-            estimate = {"value": float(difference[0]), "low": low, "high": high}
+            rivals = self._values[rival][metric]
+            low, high = self._bootstrap.difference_interval(values, rivals, scale_of(metric), dependence.of(metric))
+            estimate = {"value": float(values[0] - rivals[0]), "low": low, "high": high}
             yield {"metric": metric, "scope": "difference", "versus": rival, **estimate}
 
 

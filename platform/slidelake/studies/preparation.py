@@ -14,6 +14,7 @@ from slidelake.studies import plan
 from slidelake.studies.arm import Arm, assemble_arm, sketch_arm
 from slidelake.studies.population import Population, call_population, chosen_slides
 from slidelake.studies.study import Study
+from slidelake.tasks.classification import Classification
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,17 @@ def count_fits(study: Study, arms: list[Arm]) -> int:
 
 
 def call_populations(session: Session, study: Study) -> list[Population]:
-    return [call_population(session, study, name) for name in study.populations]
+    """Those with the same classes keep the first one's order, so that their metrics are of the same positive class."""
+    populations: list[Population] = []
+    first_with: dict[frozenset[str], Classification] = {}
+    for name in study.populations:
+        population = call_population(session, study, name)
+        if isinstance(task := population.own.task, Classification):
+            first = first_with.setdefault(frozenset(task.classes), task)
+            if first.classes != task.classes:
+                population = call_population(session, study.model_copy(update={"task": first}), name)
+        populations.append(population)
+    return populations
 
 
 def slides_to_embed(

@@ -182,18 +182,22 @@ def _fit_bounds(design: Design, tested: list[Member], otherwise: list[Member]) -
 
 
 def _out_of_fold(design: Design, tested: list[Member], *, together: bool) -> Predicted:
-    parts = []
-    for number, member in enumerate(tested):
-        split = member.split
-        columns = take(member.columns, split.test)
-        if isinstance(design.task, Regression):  # from the other folds, so that its coverage is a fair test
-            others = [other for other in tested if other.split.seed == split.seed and other is not member]
-            columns |= design.task.bounds(columns, _fit_bounds(design, others, [member]))
-        if together:
-            columns["scores"] = standardised(member.columns["scores"], split.train)[split.test]
-        parts.append(columns | {"fold": np.full(len(split.test), split.seed if together else number)})
     places = [(member.split.seed, member.split.fold, patient) for member in tested for patient in member.split.test]
     seeds, folds, patients = np.array(places).T
+    parts = [take(member.columns, member.split.test) for member in tested]
+    predictions = {"prediction": np.concatenate([columns["prediction"] for columns in parts])}
+    for number, (member, columns) in enumerate(zip(tested, parts, strict=True)):
+        split = member.split
+        if isinstance(design.task, Regression):  # from the other folds, so that its coverage is a fair test
+            if (others := (seeds == split.seed) & (folds != split.fold)).any():
+                targets = design.targets[patients[others]]
+                bounds = design.task.fit_bounds(targets, take(predictions, others), len(targets))
+            else:
+                bounds = _fit_bounds(design, [], [member])
+            columns |= design.task.bounds(columns, bounds)
+        if together:
+            columns["scores"] = standardised(member.columns["scores"], split.train)[split.test]
+        columns["fold"] = np.full(len(split.test), split.seed if together else number)
     return Predicted(patients, _stacked(parts), seeds, folds, together)
 
 

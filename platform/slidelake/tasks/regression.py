@@ -161,7 +161,7 @@ class Regression(Task):
         """Each threshold's columns are its lower and upper cut-off, and its tuned decision point."""
         cuts = {f"cut_{it}": [*calibration["cuts"][it], calibration["tuned"][it]] for it in self.thresholds}
         cuts["cut_range"] = calibration["range"]
-        tiled = {name: np.tile(it, (len(outputs), 1)) for name, it in cuts.items()}
+        tiled = {name: np.broadcast_to(values, (len(outputs), len(values))) for name, values in cuts.items()}
         prediction = self._predict(outputs, calibration)
         probabilities = decisions.apply_platt(prediction[:, None], calibration["platt"])
         return {"prediction": prediction, "scores": prediction[:, None], "probabilities": probabilities, **tiled}
