@@ -28,6 +28,7 @@ STUDIES = {
     "selection": BRCA | {"grid": BATCHED | {"width": [32, 128], "dropout": [0, 0.5], "loss": ["mse", "unbounded_mse"]}},
     "luad-to-ucec": BRCA | REFIT | {"patients": hrd("luad"), "external": {"ucec": hrd("ucec")}, "grid": {}},
     "ucec-to-luad": BRCA | REFIT | {"patients": hrd("ucec"), "external": {"luad": hrd("luad")}, "grid": {}},
+    "five-years": {"patients": SURVIVAL, "task": {"kind": "survival", "horizon": 60}, "grid": BATCHED | {"width": 64}},
     "survival": {
         "patients": SURVIVAL,
         "task": {"kind": "survival", "times": [36, 60]},

@@ -97,6 +97,14 @@ def test_at_a_horizon_the_censored_are_allowed_for_and_the_risk_is_kaplan_meiers
     assert [target is None for target in task.rows(targets, columns)["target"]] == list(~EVENT & (horizon > TIME))
 
 
+def test_short_follow_up_does_not_look_like_risk_in_training():
+    random, brief = np.random.default_rng(0), np.arange(4000) < 2000
+    death, loss = random.exponential(200, 4000), random.uniform(1, np.where(brief, 40, 200))
+    labelled = read(np.minimum(death, loss), death <= loss, horizon=60)
+    risk = labelled.task.encode(labelled.targets, labelled.task.calibrate(labelled.targets))[:, 1]
+    assert [risk[brief].mean(), risk[~brief].mean()] == pytest.approx([1 - np.exp(-0.3)] * 2, abs=0.02)
+
+
 def test_a_horizon_beyond_the_follow_up_is_refused():
     labelled = read(TIME, EVENT, horizon=1826)
     with pytest.raises(InputError, match="Give the horizon in the unit of time"):

@@ -103,12 +103,11 @@ class Classification(Task):
         return codes
 
     def encode(self, targets: Array, calibration: Calibration) -> Array:
-        """A patient's importance, in the column of their class."""
         return np.eye(self.width)[targets[:, 0].astype(int)]
 
     def batch_loss(self, outputs: Tensor, encoded: Tensor, weights: Tensor) -> Tensor:
         if self.loss == "mse":
-            return ((outputs.softmax(-1) - encoded.sign()).square().mean(-1) * encoded.sum(-1) * weights).sum(-1)
+            return ((outputs.softmax(-1) - encoded).square().mean(-1) * weights).sum(-1)
         return -((outputs.log_softmax(-1) * encoded).sum(-1) * weights).sum(-1)
 
     def constant(self, encoded: Array) -> Array:

@@ -1,7 +1,8 @@
 """Whether an event comes by a given time, as two classes.
 
 A patient censored before then has no class. Leaving them out would overstate the risk, because an early event needs
-less follow-up than its absence. So the others stand in for them, each weighted by the inverse of the chance of being
+less follow-up than its absence. In training, such a patient is divided between the classes by the chance of an event
+in the time that was left. In scoring, the others stand in for them, each weighted by the inverse of the chance of being
 followed that long. The targets' columns are the class, the time and the event.
 """
 
@@ -47,16 +48,19 @@ class Horizon(Classification):
         return np.where(known, targets[:, 0], 2).astype(int)
 
     def calibrate(self, training: Array) -> Calibration:
-        """The weights are kept at even steps, since a model must not hold its patients' own times."""
-        weights = censored.censoring_weights(training[:, 1], training[:, 2] == 1, self._steps())
-        return {"censoring_weights": weights.tolist()}
+        """Kaplan and Meier's curve, at even steps, since a model must not hold its patients' own times."""
+        times, survival, _ = censored.kaplan_meier(training[:, 1], training[:, 2] == 1)
+        return {"survival": censored.step(times, survival, self._steps(), start=1.0).tolist()}
 
     def _steps(self) -> Array:
         return np.linspace(0, self.horizon, _STEPS + 1)
 
     def encode(self, targets: Array, calibration: Calibration) -> Array:
-        weights = self._known(targets) * np.interp(targets[:, 1], self._steps(), calibration["censoring_weights"])
-        return super().encode(targets, calibration) * weights[:, None]
+        """Not the weights of scoring: with those, a model learns which sites follow their patients only briefly."""
+        survival = calibration["survival"]
+        spared = survival[-1] / np.maximum(np.interp(targets[:, 1], self._steps(), survival), 1e-12)
+        risk = np.where(self._known(targets), targets[:, 0], 1 - spared)
+        return np.column_stack([1 - risk, risk])
 
     def rows(self, targets: Array | None, columns: Columns) -> dict[str, Any]:
         rows = super().rows(targets, columns)
