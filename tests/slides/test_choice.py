@@ -29,6 +29,7 @@ LABEL = section(640, 400, seed=2)  # larger than the scan
         (None, 2.0, LABEL),
         (None, None, LABEL),
         ("mask", 0.5, SCAN),
+        ("ScanOverview", 0.5, LABEL),
     ],
     ids=lambda image: f"{image[0]}-{image[1]}",
 )
@@ -44,6 +45,41 @@ def test_a_label_or_an_overview_is_left_out_and_named(tmp_path, first):
 def test_a_scan_may_be_named_after_a_file_with_any_name(tmp_path, mpp):
     path = write_ome(tmp_path / "a.ome.tif", ("liver_macro.czi #1", mpp, SCAN), ("label image", None, LABEL))
     np.testing.assert_array_equal(read_whole(path)[1], SCAN)
+
+
+@pytest.mark.parametrize(
+    ("name", "mpp", "other"),
+    [
+        ("MAP2 IHC", None, (None, None)),
+        ("double label CD3", 0.5, (None, 4.0)),
+        ("liver macro.ndpi #1", None, (None, None)),
+        ("liver_macro", 0.5, ("liver_macro - label", 0.5)),
+    ],
+)
+def test_a_word_in_a_scans_name_does_not_make_it_lose_to_its_label(tmp_path, name, mpp, other):
+    slide, pixels = read_whole(write_ome(tmp_path / "a.ome.tif", (name, mpp, SCAN), (*other, OTHER)))
+    np.testing.assert_array_equal(pixels, SCAN)
+    assert slide.is_plain
+
+
+@pytest.mark.parametrize("description", ["Case 17\nLabel: S21-1234", "Macro-dissected tumour"])
+def test_a_scans_description_may_mention_a_label(tmp_path, description):
+    tifffile.imwrite(tmp_path / "a.tif", SCAN, tile=(128, 128), description=description, metadata=None)
+    np.testing.assert_array_equal(read_whole(tmp_path / "a.tif")[1], SCAN)
+
+
+def test_an_unnamed_macro_image_that_is_larger_than_the_scan_is_no_scene(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.svs") as tiff:
+        tiff.write(SCAN, tile=(128, 128), description="Aperio GT450|MPP = 0.5", metadata=None)
+        tiff.write(LABEL, metadata=None)
+    np.testing.assert_array_equal(read_whole(tmp_path / "a.svs")[1], SCAN)
+
+
+def test_a_label_with_the_scans_resolution_tags_is_no_scene(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as tiff:
+        tiff.write(SCAN, metadata={"PhysicalSizeX": 0.5}, **resolution(0.5))
+        tiff.write(LABEL, **resolution(0.5))
+    np.testing.assert_array_equal(read_whole(tmp_path / "a.ome.tif")[1], SCAN)
 
 
 def test_a_file_that_holds_only_a_label_is_refused(tmp_path):
@@ -99,6 +135,15 @@ def test_levels_that_are_stored_as_images_of_their_own_are_not_scenes(tmp_path):
     with open_slide(tmp_path / "a.tif") as slide:
         assert (slide.width, slide.notes) == (512, [])
         np.testing.assert_array_equal(pixels_of(slide, downsample=4), reduce(SCAN, 4))
+
+
+@pytest.mark.parametrize(("picture", "levels"), [(np.full_like(SCAN, 243), (1, 2)), (SCAN, (1, 8, 128))])
+def test_a_level_with_too_little_to_compare_is_no_scene(tmp_path, picture, levels):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as tiff:
+        for level in levels:
+            tiff.write(picture[::level, ::level], tile=(64, 64), metadata=None, **resolution(0.5))
+    with open_slide(tmp_path / "a.tif") as slide:
+        assert (slide.width, slide.notes) == (512, [])
 
 
 def aperio_stack(path, planes):

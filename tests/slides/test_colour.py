@@ -71,6 +71,7 @@ def test_mistagged_dicom_frames_are_read_in_their_true_colours(tmp_path, stream,
         (as_ycbcr(SCAN), J2K, 33005, "salmon"),
         (SCAN, J2K, 33003, "magenta"),
         (255 - SCAN, imagecodecs.zlib_encode, "zlib", "black"),
+        ((243 - SCAN.clip(0, 243)) * np.uint8([0, 1, 1]), imagecodecs.zlib_encode, "zlib", "black"),
     ],
 )
 def test_where_the_stream_does_not_tell_false_colours_are_refused(tmp_path, pixels, encode, compression, glass):
@@ -86,6 +87,21 @@ def test_true_colours_are_not_refused_even_where_there_is_no_glass(real_data):
         assert not colour.looks_ycbcr(pixels)
         assert not colour.looks_converted_twice(pixels)
         assert not colour.looks_dark(pixels)
+
+
+def test_tissue_in_a_red_stain_is_not_taken_for_salmon_glass(tmp_path):
+    stain = np.random.default_rng(0).uniform(0.9, 1.6, (256, 256, 1))
+    sirius_red = (243 * np.exp(-stain * [0.15, 0.7, 0.66])).astype(np.uint8)
+    tifffile.imwrite(tmp_path / "a.tif", sirius_red)
+    np.testing.assert_array_equal(read_whole(tmp_path / "a.tif")[1], sirius_red)
+
+
+@pytest.mark.parametrize(("border", "exposure"), [(128, 0.6), (1500, 1.0)])
+def test_black_unscanned_areas_are_not_taken_for_fluorescence(tmp_path, border, exposure):
+    picture = np.pad((SCAN * exposure).astype(np.uint8), [(border // 3, border), (border // 3, border), (0, 0)])
+    tifffile.imwrite(tmp_path / "a.tif", picture, tile=(128, 128))
+    with open_slide(tmp_path / "a.tif", warily=True) as slide:
+        assert slide.is_plain
 
 
 def swapping_profile():

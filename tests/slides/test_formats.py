@@ -12,6 +12,7 @@ from pydicom import uid
 
 from benchmarks.slide_formats import cut_tiles, pad, reduce, write_dicom, write_ndpi, write_philips
 from slidelake.errors import SlideError
+from slidelake.slides.pyramid import downsample_if_padded
 from slidelake.slides.slide import open_slide
 from slidelake.slides.tiles import TileLayer
 from tests.slides.layouts import (
@@ -216,6 +217,29 @@ def test_ome_zarr_is_white_where_chunks_were_not_stored(tmp_path, version):
     assert (pixels[128:, 128:] == 255).all()
 
 
+@pytest.mark.parametrize("codec", ["zlib", "gzip", "lzma", "zstd"])
+def test_a_damaged_zarr_chunk_costs_only_its_patches(tmp_path, codec):
+    path = write_zarr(tmp_path / "a.zarr", section(640, 128), version=2, compressors={"id": codec})
+    (path / "s1" / "0.0.0.0.4").write_bytes(b"damaged")
+    with open_slide(path, warily=True) as slide:
+        _, intact = slide.layers_for(1)[0].cutter(np.array([[0, 0], [512, 0]]), 128)(slice(None))
+    assert intact.tolist() == [True, False]
+
+
+def test_empty_pixels_with_an_undeclared_alpha_are_white(tmp_path):
+    rgba = np.dstack([OTHER, np.zeros(OTHER.shape[:2], np.uint8)])
+    rgba[:50] = 0
+    tifffile.imwrite(tmp_path / "a.tif", rgba, photometric="rgb", extrasamples=["unspecified"], tile=(128, 128))
+    pixels = read_whole(tmp_path / "a.tif")[1]
+    assert (pixels[:50] == 255).all()
+    np.testing.assert_array_equal(pixels[50:], OTHER[50:])
+
+
+def test_a_downsample_that_is_nearly_whole_is_not_taken_for_padding():
+    assert downsample_if_padded((100_000, 80_000), (1416, 1133), 70.6) is None
+    assert downsample_if_padded((100_000, 80_000), (1792, 1280), 64.02) == 64
+
+
 @pytest.mark.parametrize("codec", ["pickle", "base64"])
 def test_only_zarr_codecs_that_are_known_to_run_no_code_are_read(tmp_path, codec):
     path = write_zarr(tmp_path / "a.zarr", OTHER, version=2, chunk=256, compressors={"id": codec})
@@ -256,5 +280,5 @@ def test_what_cannot_be_read_is_named_with_what_would_work(tmp_path, name, advic
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, name, module):
     monkeypatch.setitem(sys.modules, module, None)
     (tmp_path / name).touch()
-    with pytest.raises(SlideError, match=r"pip install 'slidelake\[formats\]'"):
+    with pytest.raises(SlideError, match=r"pip install '\.\[formats\]'"):
         read_whole(tmp_path / name)

@@ -1,5 +1,6 @@
 """Which of a file's images are the scenes of its scan."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +11,13 @@ from slidelake.errors import SlideError, some
 from slidelake.slides import samples, scale
 from slidelake.slides.image import Image, not_brightfield
 from slidelake.slides.layer import Cutter, Layer
-from slidelake.slides.pyramid import is_padded, nearly_whole, size_ratio
+from slidelake.slides.names import SLIDE_SUFFIXES
+from slidelake.slides.pyramid import downsample_if_padded, size_ratio
 
-_KINDS = r"(?:slide ?)?(?:label|barcode|macro|overview|thumbnail|preview|navigator|map|mask)(?:[ _]?image)?"
-_NAMES_A_KIND = re.compile(rf"(?<![a-z]){_KINDS}(?![a-z])", re.IGNORECASE)
+_KINDS = r"label|barcode|macro|overview|thumbnail|preview|navigator|mask|map(?!-?\d)"  # MAP2 is a stain
+_NAMES_A_KIND = re.compile(rf"(?<![a-z])(?:(?:slide|scan) ?)?(?:{_KINDS})(?:[ _]?image)?(?![a-z])", re.IGNORECASE)
+# Converters put the file's own name first.
+_FILE_NAME = re.compile(rf".*(?: - |(?:{'|'.join(map(re.escape, SLIDE_SUFFIXES))})\b ?)", re.IGNORECASE)
 _SCENE = re.compile(r"scene|region|\d+x", re.IGNORECASE)
 _COARSEST_SCAN_MPP = 0.75  # a 20× scan is finer, and an overview is coarser
 _SAME_SCALE = 0.02
@@ -24,14 +28,12 @@ FOCUS_UNSEEN = 8  # from this downsample on, focal planes look alike
 
 def is_associated(name: str) -> bool:
     """Whether an image's name says that it is a label, an overview or the like."""
-    return bool(_NAMES_A_KIND.search(name.rpartition(" - ")[2]))  # converters put the file's own name first
+    return bool(_NAMES_A_KIND.search(_FILE_NAME.sub("", name)))
 
 
 def choose_scenes(images: Sequence[Image]) -> list[Image]:
     """The images that share the scan's scale, in the file's order."""
-    # Every image may be named after its file, and that after anything. Then only a bare `label` is one.
-    candidates = [image for image in images if not is_associated(image.name)]
-    candidates = candidates or [image for image in images if not _NAMES_A_KIND.fullmatch(image.name)]
+    candidates = _without_associated(images)
     if images and not candidates:
         raise SlideError(f"it holds no scan, only {some(image.name for image in images)}. Export the scan itself")
     largest = max(candidates, key=lambda image: image.pixels, default=None)
@@ -52,9 +54,17 @@ def choose_scenes(images: Sequence[Image]) -> list[Image]:
     return max(groups, key=lambda group: sum(image.pixels for image in group))
 
 
+def _without_associated(images: Sequence[Image]) -> list[Image]:
+    """A scan's own name may hold any word, as in `double label CD3`. Then only a bare `label` is one."""
+    others = [image for image in images if not is_associated(image.name)]
+    if others and min(map(_mpp, others)) <= _mpp(max(images, key=lambda image: image.pixels)) * (1 + _SAME_SCALE):
+        return others
+    return [image for image in images if not _NAMES_A_KIND.fullmatch(_FILE_NAME.sub("", image.name))]
+
+
 def _mpp(image: Image) -> float:
-    assert image.stated_mpp
-    return image.stated_mpp[0]
+    """An image that states no believable scale counts as the coarsest."""
+    return image.stated_mpp[0] if image.stated_mpp and scale.is_believable(image.stated_mpp) else math.inf
 
 
 def gather(images: Sequence[Image], *, planes: bool) -> list[Image]:
@@ -67,10 +77,12 @@ def gather(images: Sequence[Image], *, planes: bool) -> list[Image]:
     for image in sorted(images, key=lambda image: -image.pixels):
         others = joined if image.planes and not is_associated(image.name) else []
         for host in (other for other in others if other.planes and not is_associated(other.name)):
-            if planes and host.size == image.size and _shows(host, image, 1.0):
+            if planes and host.size == image.size and _shows(host, image, 1.0, if_blank=False):
                 host.planes += image.planes
                 break
-            if host in flat and image in flat and (ratio := _reduction(host, image)) and _shows(host, image, ratio):
+            ratio = _reduction(host, image) if host in flat and image in flat else None
+            # Scenes are often of one size, but seldom is one an exact reduction of another.
+            if ratio and _shows(host, image, ratio, if_blank=ratio == size_ratio(host.size, image.size)):
                 _add_level(host, image, ratio)
                 break
         else:
@@ -82,9 +94,10 @@ def _layers(image: Image) -> list[Layer]:
     return image.planes[0].layers
 
 
-def _shows(host: Image, image: Image, ratio: float) -> bool:
+def _shows(host: Image, image: Image, ratio: float, *, if_blank: bool) -> bool:
     shown = (min(image.size[0], int(host.size[0] / ratio)), min(image.size[1], int(host.size[1] / ratio)))
-    return samples.likeness(_layers(host), _layers(image), (0, 0, *shown), ratio) > _SAME_PICTURE
+    likeness = samples.likeness(_layers(host), _layers(image), (0, 0, *shown), ratio)
+    return if_blank if likeness is None else likeness > _SAME_PICTURE
 
 
 def _reduction(host: Image, image: Image) -> float | None:
@@ -93,8 +106,7 @@ def _reduction(host: Image, image: Image) -> float | None:
     if any(abs(whole / ratio - own) > 1.5 for whole, own in zip(host.size, image.size, strict=True)):
         ratio = 0.0
     if host.stated_mpp and image.stated_mpp:
-        stated = nearly_whole(_mpp(image) / _mpp(host))
-        ratio = stated if stated > 1 and is_padded(host.size, image.size, stated) else ratio
+        ratio = downsample_if_padded(host.size, image.size, image.stated_mpp[0] / host.stated_mpp[0]) or ratio
     coarsest = max(layer.downsample for layer in _layers(host))
     return ratio if 1.4 < ratio <= min(_MOST_COMPARED * coarsest, *host.size) else None
 

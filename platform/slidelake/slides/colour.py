@@ -4,6 +4,8 @@ import cv2
 import numpy as np
 
 _NEUTRAL = 128  # of Cb and Cr
+_BLACK = 3  # what some writers fill unscanned areas with, as JPEG leaves it
+NOISE = 2.0  # the standard deviation of bare glass, in grey levels
 
 
 def from_ycbcr(pixels: np.ndarray) -> np.ndarray:
@@ -27,6 +29,10 @@ def looks_ycbcr(pixels: np.ndarray) -> bool:
     """
     luma = pixels[:, 0]
     chroma = np.abs(pixels[:, 1:].astype(np.int16) - _NEUTRAL)
+    # Tissue in a red stain can be salmon all over. But a stain lowers all of R, G and B, and never both Cb and Cr.
+    covariance = np.cov(pixels.T)
+    if covariance[0, 0] > NOISE**2 and covariance[0, 1:].min() > 0.3 * covariance[0, 0]:
+        return False
     bright = np.percentile(luma, 95)
     if bright >= 180 and np.median(chroma[luma >= bright], axis=0).max() <= 10:
         return True
@@ -44,7 +50,9 @@ def looks_converted_twice(pixels: np.ndarray) -> bool:
 
 def looks_dark(pixels: np.ndarray) -> bool:
     """Whether pixels, (n, 3), show a black background and no glass, as fluorescence does."""
-    return bool(np.percentile(pixels.max(axis=1), 25) < 40 and _share_above(pixels, 150) < 0.005)
+    brightest = pixels.max(axis=1)
+    scanned = pixels[brightest > _BLACK]
+    return bool(len(scanned) and np.percentile(brightest, 25) < 40 and _share_above(scanned, 120) < 0.02)
 
 
 def _share_above(pixels: np.ndarray, level: int) -> float:

@@ -28,5 +28,6 @@ def require_white_glass(layers: Sequence[Layer], bounds: Bounds) -> None:
 
 
 def _scanned_pixels(squares: np.ndarray) -> np.ndarray:
+    """Pure white stands for what was not scanned."""
     pixels = squares[:, ::3, ::3].reshape(-1, 3)
     return pixels[pixels.min(axis=1) < 255]

@@ -59,7 +59,13 @@ def nearly_whole(downsample: float) -> float:
     return float(round(downsample)) if abs(round(downsample) / downsample - 1) < 0.01 else downsample
 
 
-def is_padded(base: Size, level: Size, downsample: float) -> bool:
+def downsample_if_padded(base: Size, level: Size, stated: float) -> float | None:
+    """A level's stated downsample, if the level is larger than that makes it, however it was rounded."""
+    rounded = nearly_whole(stated)
+    return rounded if _is_padded(base, level, rounded) and _is_padded(base, level, min(stated, rounded)) else None
+
+
+def _is_padded(base: Size, level: Size, downsample: float) -> bool:
     """Whether a level is larger than `downsample` makes it."""
     spare = [stored - whole / downsample for whole, stored in zip(base, level, strict=True)]
     return min(spare) > -_ROUNDING_PX and max(spare) > _ROUNDING_PX
@@ -69,22 +75,21 @@ def _padded_downsample(base: Size, level: Level, finer: Sequence[Layer]) -> floa
     """The true downsample of a level that is padded to whole tiles, whose size therefore does not give it."""
     size = level.page.size
     if level.stated_downsample:
-        stated = nearly_whole(level.stated_downsample)
-        return stated if is_padded(base, size, stated) else None
+        return downsample_if_padded(base, size, level.stated_downsample)
     if size[0] % _SMALLEST_TILE or size[1] % _SMALLEST_TILE:
         return None
     ratio = size_ratio(base, size)
     previous = max(layer.downsample for layer in finer if not layer.reduced)
     powers = [float(2**power) for power in range(1, 13) if previous < 2**power <= previous * _MOST_COMPARED]
     fitting = [power for power in powers if all(whole / power - 1 < own for whole, own in zip(base, size, strict=True))]
-    if not fitting or not is_padded(base, size, fitting[0]):
+    if not fitting or not _is_padded(base, size, fitting[0]):
         return None
     # The level may be padded, or have an unusual downsample. Its pixels tell.
     own = level.layers(1.0)
 
     def likeness(downsample: float) -> float:
         shown = (min(size[0], int(base[0] / downsample)), min(size[1], int(base[1] / downsample)))
-        return samples.likeness(finer, own, (0, 0, *shown), downsample) if min(shown) else 0.0
+        return (min(shown) and samples.likeness(finer, own, (0, 0, *shown), downsample)) or 0.0
 
     best = max([*fitting[:3], ratio], key=likeness)
     return None if best == ratio else best

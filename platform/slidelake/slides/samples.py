@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
+from slidelake.slides import colour
 from slidelake.slides.layer import Bounds, Layer, fine_enough
 
 _GRID = 8
@@ -57,11 +58,18 @@ def sharpest(planes: Sequence[Sequence[Layer]], bounds: Bounds) -> int:
     return int(np.argmax([sharpness(layers) for layers in planes]))
 
 
-def likeness(large: Sequence[Layer], small: Sequence[Layer], small_bounds: Bounds, ratio: float) -> float:
-    """The correlation of two images, if a pixel of the small one stands for `ratio` pixels of the large one."""
+def likeness(large: Sequence[Layer], small: Sequence[Layer], small_bounds: Bounds, ratio: float) -> float | None:
+    """The correlation of two images, if a pixel of the small one stands for `ratio` pixels of the large one.
+
+    None if there is nothing to compare: the small one is tiny, or the squares show only glass.
+    """
     corners, side = busy_corners(small, small_bounds)
+    if side < _COMPARED_SIDE or not len(corners):
+        return None
     first = _thumbnails(small, corners, side)
     second = _thumbnails(large, np.rint(corners * ratio).astype(np.int64), side * ratio)
+    if max(first.std(), second.std()) < colour.NOISE:
+        return None
     return float((first * second).sum() / max(np.sqrt((first**2).sum() * (second**2).sum()), 1))
 
 

@@ -5,10 +5,12 @@ import os
 import re
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from slidelake.errors import SlideError
 from slidelake.slides.image import UnusualLayoutError
 
 _ITEM = b"\xfe\xff\x00\xe0"
@@ -36,7 +38,8 @@ def read_instance(file: BinaryIO) -> Instance:
     try:
         tags = filereader.read_partial(file, stop_when=lambda tag, *_: tag >= _FRAME_GROUPS)
     except errors.InvalidDicomError:
-        raise ValueError(f"{os.fspath(file.name).rpartition('/')[2]} is not DICOM") from None
+        name = Path(file.name).name
+        raise SlideError(f"its file {name} is not DICOM. Copy that again or, if it is a stray, remove it") from None
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         after = _AFTER_GROUPS.search(content, file.tell())
         frame_groups = file.read(after.start() - file.tell()) if after else b""
@@ -51,10 +54,13 @@ def frame_spans(instance: Instance) -> tuple[np.ndarray, np.ndarray]:
     syntax = tags.file_meta.TransferSyntaxUID
     count = int(tags.get("NumberOfFrames") or 1)
     start = instance.pixel_data + (8 if syntax.is_implicit_VR else 12)
-    if count > os.fstat(instance.file.fileno()).st_size:
+    file_size = os.fstat(instance.file.fileno()).st_size
+    if count > file_size:
         raise ValueError("it has fewer bytes than frames")
     if not syntax.is_compressed:
         length = tags.Rows * tags.Columns * 3
+        if start + length * count > file_size:
+            raise ValueError("it is cut short")
         return start + length * np.arange(count), np.full(count, length)
     table_length = _item_length(instance, start) or 0
     first = start + _ITEM_HEADER + table_length

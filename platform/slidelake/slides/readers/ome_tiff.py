@@ -19,13 +19,15 @@ from slidelake.slides.readers.tiff_pages import icc_profile, is_rgb, size_of, ta
 
 def open_ome_tiff(tiff: TiffFile) -> list[Image]:
     described = ElementTree.fromstring(tiff.ome_metadata or "").findall("{*}Image")
+    # Writers copy the scan's resolution tags to its label, so they serve only where no image has an OME scale.
+    use_tags = not any(scale.is_believable(_stated_mpp(_pixels(element))) for element in described)
     images = []
     for number, series in enumerate(tiff.series, 1):
         element = _take_description(described, series)
         # The files of a set all describe each other's images. Each is a slide of its own.
         own = [page is not None and page.parent is tiff for page in series.pages]
         if all(own):
-            images.append(_image(series, element, element.get("Name") or f"image {number}"))
+            images.append(_image(series, element, element.get("Name") or f"image {number}", use_tags=use_tags))
         elif any(own):
             raise SlideError("some of its channels or focal planes are not in this file. Export it as a single file")
     return choice.gather(images, planes=False)
@@ -46,14 +48,18 @@ def _pixels(image: Element) -> Element:
     return next(image.iterfind("{*}Pixels"), Element("Pixels"))
 
 
-def _image(series: TiffPageSeries, element: Element, name: str) -> Image:
-    base = series.keyframe
-    pixels = _pixels(element)
+def _stated_mpp(pixels: Element) -> scale.Stated:
     across, down = (
         scale.in_microns(float(pixels.get(f"PhysicalSize{axis}", 0)), pixels.get(f"PhysicalSize{axis}Unit", "µm"))
         for axis in "XY"
     )
-    stated = scale.stated_or(scale.as_stated(across, down), tagged_mpp(base))
+    return scale.as_stated(across, down)
+
+
+def _image(series: TiffPageSeries, element: Element, name: str, *, use_tags: bool) -> Image:
+    base = series.keyframe
+    pixels = _pixels(element)
+    stated = scale.stated_or(_stated_mpp(pixels), tagged_mpp(base) if use_tags else None)
     if not (channels := _colour_channels(series, pixels)):
         return Image(name, size_of(base), stated, [])
     planes = [

@@ -1,7 +1,10 @@
 """OME-Zarr up to version 0.5, through the optional zarr: one image, or the several that bioformats2raw writes."""
 
 import functools
+import gzip
 import itertools
+import lzma
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ from slidelake.errors import SlideError
 from slidelake.slides import scale
 from slidelake.slides.image import Image, Pyramid
 from slidelake.slides.layer import Layer, Size
-from slidelake.slides.pyramid import is_padded, nearly_whole, size_ratio
+from slidelake.slides.pyramid import downsample_if_padded, size_ratio
 from slidelake.slides.readers.channels import Channel, rgb_order
 from slidelake.slides.readers.refusal import import_extra, too_large
 from slidelake.slides.strips import BlockReader
@@ -85,8 +88,7 @@ def _layer(array: Any, axes: Sequence[str], order: list[int], z: int, base: Size
     width, height = (-(-_SMALLEST_BLOCK // array.chunks[at]) * array.chunks[at] for at in (x, y))
     if width * height > _LARGEST_BLOCK_PX:
         raise too_large()
-    stated = nearly_whole(stated)
-    downsample = stated if is_padded(base, size, stated) else size_ratio(base, size)
+    downsample = downsample_if_padded(base, size, stated) or size_ratio(base, size)
     return TileLayer(BlockReader(functools.partial(_read, array, axes, order, z), size, (width, height)), downsample)
 
 
@@ -94,7 +96,10 @@ def _read(
     array: Any, axes: Sequence[str], order: list[int], z: int, left: int, top: int, width: int, height: int
 ) -> np.ndarray:
     spans = {"x": slice(left, left + width), "y": slice(top, top + height), "c": slice(None)}
-    block = array[tuple(spans.get(axis, z if axis == "z" else 0) for axis in axes)]
+    try:
+        block = array[tuple(spans.get(axis, z if axis == "z" else 0) for axis in axes)]
+    except (zlib.error, lzma.LZMAError, gzip.BadGzipFile, EOFError) as error:
+        raise ValueError("a chunk is damaged") from error  # as the other codecs say it
     kept = [axis for axis in axes if axis in spans]
     planes = block.transpose([kept.index(axis) for axis in "cyx"])
     pixels = np.dstack([planes[channel] for channel in order])

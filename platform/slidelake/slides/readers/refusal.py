@@ -37,7 +37,7 @@ def import_extra(module: str, reason: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        remedy = "Install it wherever slides are read: pip install 'slidelake[formats]'"
+        remedy = "Wherever slides are read, run this in a clone of slidelake: pip install '.[formats]'"
         raise SlideError(f"{reason}, and {module} is needed to read it. {remedy}") from None
 
 

@@ -13,14 +13,19 @@ from slidelake.slides.pyramid import build_pyramid
 from slidelake.slides.readers.tiff_pages import icc_profile, is_aperio, is_rgb, size_of, tagged_mpp, tiff_level
 
 _APERIO_MPP = re.compile(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+(?:[eE][-+]?\d+)?)")
-# Aperio's second line, qptiff's ImageType, or the start of the description.
-_KIND = re.compile(r"(?:^|<ImageType>)(label|macro|overview|thumbnail)(?![a-z])", re.IGNORECASE | re.MULTILINE)
+# Aperio's `label 387x463`, qptiff's ImageType, or a line of its own. `Label: S21-1234` may well describe the scan.
+_KIND = re.compile(
+    r"(?:^|<ImageType>)(label|macro|overview|thumbnail)(?:[ _]?image)?(?= \d+x\d+| -\w|<|\s*$)",
+    re.IGNORECASE | re.MULTILINE,
+)
 _SAME_SHAPE = 0.05
 
 
 def open_tiff(tiff: TiffFile) -> list[Image]:
     pages = list(_pages(tiff))
-    largest = max(pages, key=_pixels)
+    # The macro image of a small scan may be the larger one.
+    scan_is_tiled = pages[0].is_tiled and not _name(pages[0])
+    largest = max((page for page in pages if page.is_tiled or not scan_is_tiled), key=_pixels)
     if _is_unusual(largest):
         raise UnusualLayoutError
     # A tiled scan's thumbnail, label and macro image are striped. A file's first image is named all the same.

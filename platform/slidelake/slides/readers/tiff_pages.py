@@ -120,8 +120,10 @@ def _any_codec(channels: Sequence[TiffPage | TiffFrame], layout: TiffPage) -> co
         decoded = [decode_part(part, index, jpegtables=own)[0] for part, own in zip(parts, tables, strict=True)]
         planes = [np.asarray(plane)[0] for plane in decoded]
         tile = planes[0] if len(planes) == 1 else np.dstack(planes)
-        if alpha == EXTRASAMPLE.UNSPECIFIED:
-            return tile[..., :3]
+        if tile.shape[2] == 3:
+            return tile
+        if alpha == EXTRASAMPLE.UNSPECIFIED:  # padding, or alpha that is not declared: empty pixels are unscanned
+            return np.where(tile.any(axis=2, keepdims=True), tile[..., :3], 255)
         return colour.on_white(tile, premultiplied=alpha == EXTRASAMPLE.ASSOCALPHA)
 
     return codecs.Decoder(decode)
