@@ -6,7 +6,7 @@ import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.slide_formats import reduce, write_dicom, write_ndpi
+from benchmarks.slide_formats import pad, reduce, write_dicom, write_ndpi
 from slidelake.errors import SlideError
 from slidelake.slides import mosaic
 from slidelake.slides.plan import PatchReader, plan_patches
@@ -144,6 +144,47 @@ def test_a_level_with_too_little_to_compare_is_no_scene(tmp_path, picture, level
             tiff.write(picture[::level, ::level], tile=(64, 64), metadata=None, **resolution(0.5))
     with open_slide(tmp_path / "a.tif") as slide:
         assert (slide.width, slide.notes) == (512, [])
+
+
+def write_pages(path, *pages):
+    """Each is its pixels, and whether it is marked as a level. All state the same scale."""
+    with tifffile.TiffWriter(path) as tiff:
+        for pixels, marked in pages:
+            tiff.write(pixels, tile=(64, 64), subfiletype=int(marked), metadata=None, **resolution(0.5))
+    return path
+
+
+def test_padded_levels_that_are_not_marked_are_not_scenes(tmp_path):
+    scan = section(600, 420)
+    levels = [(pad(reduce(scan, level), 64), False) for level in (2, 4)]
+    with open_slide(write_pages(tmp_path / "a.tif", (scan, False), *levels)) as slide:
+        assert (slide.width, slide.notes) == (600, [])
+        np.testing.assert_array_equal(pixels_of(slide, downsample=4), reduce(scan, 4))
+
+
+@pytest.mark.parametrize(
+    "others",
+    [[(reduce(SCAN, 4), True), (LABEL, False)], [(reduce(SCAN, 32), False)]],
+    ids=["beside a pyramid", "far smaller"],
+)
+def test_a_nameless_page_with_the_scans_tags_is_no_scene(tmp_path, others):
+    slide, pixels = read_whole(write_pages(tmp_path / "a.tif", (SCAN, False), *others))
+    np.testing.assert_array_equal(pixels, SCAN)
+    assert slide.notes == ["read 'image 1'", "left out 'image 2' (0.5 µm/px)"]
+    assert slide.is_plain
+
+
+def test_a_label_that_is_marked_as_a_level_is_not_read_as_one(tmp_path):
+    slide, _ = read_whole(write_pages(tmp_path / "a.tif", (SCAN, False), (LABEL[:128, 200:328], True)))
+    assert [layer.downsample for layer in slide.layers] == [1]
+    assert slide.notes == ["left out a pyramid level that does not match the scan"]
+
+
+def test_a_pixel_spacing_that_was_rounded_does_not_pass_for_padding(tmp_path):
+    write_dicom(tmp_path / "0.dcm", [SCAN], mpp=0.5)
+    write_dicom(tmp_path / "1.dcm", [reduce(SCAN, 2)], mpp=1.03)
+    slide, _ = read_whole(tmp_path)
+    assert (slide.layers_for(2)[0].downsample, slide.notes) == (2, [])
 
 
 def aperio_stack(path, planes):

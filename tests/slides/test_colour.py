@@ -24,6 +24,7 @@ J2K = functools.partial(imagecodecs.jpeg2k_encode, level=45, codecformat="j2k", 
 ENCODE = {name: encode for name, (encode, _) in CODECS.items()} | {
     "jpeg-ycbcr-444": functools.partial(imagecodecs.jpeg8_encode, level=90, subsampling="444"),
     "jpeg2000-raw-rgb": J2K,
+    "jp2": functools.partial(J2K, codecformat="jp2"),
 }
 RGB_JPEG, YCBCR_JPEG = CODECS["jpeg-rgb"][1], CODECS["jpeg-ycbcr"][1]
 APERIO = {"description": "Aperio Image Library|MPP = 0.5", "metadata": None}
@@ -38,6 +39,7 @@ APERIO = {"description": "Aperio Image Library|MPP = 0.5", "metadata": None}
         ("a.tif", "jpeg-rgb", YCBCR_JPEG, "RGB"),
         ("a.ome.tif", "jpeg2000-raw-rgb", {"compression": 33003}, "RGB"),
         ("a.ome.tif", "jpeg2000-ycbcr", {"compression": 33003}, None),
+        ("a.ome.tif", "jp2", {"compression": 33003}, None),
         ("a.svs", "jpeg2000-rgb", {"compression": 33003} | APERIO, "RGB"),
     ],
 )
@@ -68,6 +70,7 @@ def test_mistagged_dicom_frames_are_read_in_their_true_colours(tmp_path, stream,
     ("pixels", "encode", "compression", "glass"),
     [
         (as_ycbcr(SCAN), imagecodecs.zlib_encode, "zlib", "salmon"),
+        (np.pad(as_ycbcr(SCAN), [(0, 128), (0, 0), (0, 0)]), imagecodecs.zlib_encode, "zlib", "salmon"),
         (as_ycbcr(SCAN), J2K, 33005, "salmon"),
         (SCAN, J2K, 33003, "magenta"),
         (255 - SCAN, imagecodecs.zlib_encode, "zlib", "black"),
@@ -96,9 +99,10 @@ def test_tissue_in_a_red_stain_is_not_taken_for_salmon_glass(tmp_path):
     np.testing.assert_array_equal(read_whole(tmp_path / "a.tif")[1], sirius_red)
 
 
-@pytest.mark.parametrize(("border", "exposure"), [(128, 0.6), (1500, 1.0)])
-def test_black_unscanned_areas_are_not_taken_for_fluorescence(tmp_path, border, exposure):
-    picture = np.pad((SCAN * exposure).astype(np.uint8), [(border // 3, border), (border // 3, border), (0, 0)])
+@pytest.mark.parametrize(("border", "exposure", "black"), [(128, 0.6, 0), (1500, 1.0, 0), (1500, 1.0, 16)])
+def test_black_unscanned_areas_are_not_taken_for_fluorescence(tmp_path, border, exposure, black):
+    borders = [(border // 3, border), (border // 3, border), (0, 0)]
+    picture = np.pad((SCAN * exposure).astype(np.uint8), borders, constant_values=black)
     tifffile.imwrite(tmp_path / "a.tif", picture, tile=(128, 128))
     with open_slide(tmp_path / "a.tif", warily=True) as slide:
         assert slide.is_plain

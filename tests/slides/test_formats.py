@@ -70,9 +70,16 @@ def write_channels(path, picture, names):
     return path
 
 
-@pytest.mark.parametrize(("names", "order"), [(None, [0, 1, 2]), (["Blue", "Red", "Green"], [2, 0, 1])])
+@pytest.mark.parametrize(("names", "order"), [(None, [0, 1, 2]), (["BF_Blue", "R", "green channel"], [2, 0, 1])])
 def test_three_channels_are_red_green_and_blue(tmp_path, names, order):
     np.testing.assert_array_equal(read_whole(write_channels(tmp_path / "a.ome.tif", SCAN[..., order], names))[1], SCAN)
+
+
+def test_a_16_bit_tiff_keeps_its_scale(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", OTHER.astype(np.uint16) * 257, **resolution(0.5))
+    slide, pixels = read_whole(tmp_path / "a.tif")
+    np.testing.assert_array_equal(pixels, OTHER)
+    assert slide.stated_mpp == (0.5, 0.5)
 
 
 def test_three_fluorescent_channels_are_refused(tmp_path):

@@ -12,7 +12,13 @@ from slidelake.slides import samples, scale
 from slidelake.slides.image import Image, not_brightfield
 from slidelake.slides.layer import Cutter, Layer
 from slidelake.slides.names import SLIDE_SUFFIXES
-from slidelake.slides.pyramid import downsample_if_padded, size_ratio
+from slidelake.slides.pyramid import (
+    MOST_COMPARED,
+    coarsest_stored,
+    downsample_if_padded,
+    exact_ratio,
+    padded_downsamples,
+)
 
 _KINDS = r"label|barcode|macro|overview|thumbnail|preview|navigator|mask|map(?!-?\d)"  # MAP2 is a stain
 _NAMES_A_KIND = re.compile(rf"(?<![a-z])(?:(?:slide|scan) ?)?(?:{_KINDS})(?:[ _]?image)?(?![a-z])", re.IGNORECASE)
@@ -22,7 +28,6 @@ _SCENE = re.compile(r"scene|region|\d+x", re.IGNORECASE)
 _COARSEST_SCAN_MPP = 0.75  # a 20× scan is finer, and an overview is coarser
 _SAME_SCALE = 0.02
 _SAME_PICTURE = 0.9  # a correlation
-_MOST_COMPARED = 16
 FOCUS_UNSEEN = 8  # from this downsample on, focal planes look alike
 
 
@@ -56,6 +61,7 @@ def choose_scenes(images: Sequence[Image]) -> list[Image]:
 
 def _without_associated(images: Sequence[Image]) -> list[Image]:
     """A scan's own name may hold any word, as in `double label CD3`. Then only a bare `label` is one."""
+    images = [image for image in images if not image.stored_as_label]
     others = [image for image in images if not is_associated(image.name)]
     if others and min(map(_mpp, others)) <= _mpp(max(images, key=lambda image: image.pixels)) * (1 + _SAME_SCALE):
         return others
@@ -73,16 +79,14 @@ def gather(images: Sequence[Image], *, planes: bool) -> list[Image]:
     Their sizes and scales cannot tell these from scenes, but their pixels can.
     """
     joined: list[Image] = []
-    flat = [image for image in images if image.planes and sum(not layer.reduced for layer in _layers(image)) == 1]
+    flat = [image for image in images if is_flat(image)]
     for image in sorted(images, key=lambda image: -image.pixels):
         others = joined if image.planes and not is_associated(image.name) else []
         for host in (other for other in others if other.planes and not is_associated(other.name)):
             if planes and host.size == image.size and _shows(host, image, 1.0, if_blank=False):
                 host.planes += image.planes
                 break
-            ratio = _reduction(host, image) if host in flat and image in flat else None
-            # Scenes are often of one size, but seldom is one an exact reduction of another.
-            if ratio and _shows(host, image, ratio, if_blank=ratio == size_ratio(host.size, image.size)):
+            if host in flat and image in flat and (ratio := _find_ratio(host, image, maybe_padded=host is joined[0])):
                 _add_level(host, image, ratio)
                 break
         else:
@@ -90,25 +94,32 @@ def gather(images: Sequence[Image], *, planes: bool) -> list[Image]:
     return [image for image in images if image in joined]
 
 
+def is_flat(image: Image) -> bool:
+    """Whether it is in colour, and has no pyramid."""
+    return bool(image.planes) and sum(not layer.reduced for layer in _layers(image)) == 1
+
+
 def _layers(image: Image) -> list[Layer]:
     return image.planes[0].layers
 
 
 def _shows(host: Image, image: Image, ratio: float, *, if_blank: bool) -> bool:
-    shown = (min(image.size[0], int(host.size[0] / ratio)), min(image.size[1], int(host.size[1] / ratio)))
-    likeness = samples.likeness(_layers(host), _layers(image), (0, 0, *shown), ratio)
+    likeness = samples.likeness(_layers(host), host.size, _layers(image), image.size, ratio)
     return if_blank if likeness is None else likeness > _SAME_PICTURE
 
 
-def _reduction(host: Image, image: Image) -> float | None:
-    """The downsample that `image` would have as a level of `host`, if its size allows for one."""
-    ratio = size_ratio(host.size, image.size)
-    if any(abs(whole / ratio - own) > 1.5 for whole, own in zip(host.size, image.size, strict=True)):
-        ratio = 0.0
-    if host.stated_mpp and image.stated_mpp:
-        ratio = downsample_if_padded(host.size, image.size, image.stated_mpp[0] / host.stated_mpp[0]) or ratio
+def _find_ratio(host: Image, image: Image, *, maybe_padded: bool) -> float | None:
+    """The downsample of `image` as a level of `host`, if it is one. `maybe_padded` tries more, which takes time."""
+    exact = exact_ratio(host.size, image.size)
     coarsest = max(layer.downsample for layer in _layers(host))
-    return ratio if 1.4 < ratio <= min(_MOST_COMPARED * coarsest, *host.size) else None
+    stated = image.stated_mpp[0] / host.stated_mpp[0] if host.stated_mpp and image.stated_mpp else 1.0
+    guessed = padded_downsamples(host.size, image.size, coarsest_stored(_layers(host))) if maybe_padded else []
+    for ratio in (downsample_if_padded(host.size, image.size, stated), exact, *guessed):
+        comparable = ratio and 1.4 < ratio <= min(MOST_COMPARED * coarsest, *host.size)
+        # Scenes are often of one size, but seldom is one an exact reduction of another.
+        if ratio and comparable and _shows(host, image, ratio, if_blank=ratio == exact):
+            return ratio
+    return None
 
 
 def _add_level(host: Image, level: Image, ratio: float) -> None:

@@ -54,6 +54,8 @@ def jpeg_coding(page: Page, *, tagged_ycbcr: bool, tables: bytes | None = None) 
 def jpeg2000_coding(page: Page, *, tagged_ycbcr: bool, doubtful: bool) -> Coding:
     """`doubtful` is for tags that writers use both for YCbCr and for RGB."""
     header = page.header()
+    if jpeg2000.is_jp2(header):  # it names its own colour space, so there is nothing to overrule
+        return Coding({1: _jpeg2000(1, convert=False)})
     if jpeg2000.decodes_to_rgb(header):
         convert = False
         ycbcr = tagged_ycbcr and jpeg2000.is_subsampled(header)

@@ -27,6 +27,9 @@ def looks_ycbcr(pixels: np.ndarray) -> bool:
     Glass is bright and has no colour. Where there is none, tissue varies far more in brightness than in colour,
     while in RGB every stain varies in green.
     """
+    pixels = pixels[pixels.max(axis=1) > _BLACK]
+    if len(pixels) < 2:
+        return False
     luma = pixels[:, 0]
     chroma = np.abs(pixels[:, 1:].astype(np.int16) - _NEUTRAL)
     # Tissue in a red stain can be salmon all over. But a stain lowers all of R, G and B, and never both Cb and Cr.
@@ -51,8 +54,9 @@ def looks_converted_twice(pixels: np.ndarray) -> bool:
 def looks_dark(pixels: np.ndarray) -> bool:
     """Whether pixels, (n, 3), show a black background and no glass, as fluorescence does."""
     brightest = pixels.max(axis=1)
-    scanned = pixels[brightest > _BLACK]
-    return bool(len(scanned) and np.percentile(brightest, 25) < 40 and _share_above(scanned, 120) < 0.02)
+    background = np.percentile(brightest, 25)
+    lit = pixels[brightest > background + _BLACK]  # the background may be only what was not scanned
+    return bool(background < 40 and len(lit) and _share_above(lit, 120) < 0.02)
 
 
 def _share_above(pixels: np.ndarray, level: int) -> float:

@@ -28,6 +28,8 @@ class Image:
     scanned: Bounds | None = None
     """The scanned area, where that is not the whole image."""
     notes: list[str] = field(default_factory=list)
+    stored_as_label: bool = False
+    """Whether the way in which it is stored shows it to be a label or the like, whatever its name and scale."""
 
     @property
     def bounds(self) -> Bounds:

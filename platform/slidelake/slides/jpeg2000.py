@@ -10,10 +10,13 @@ _SIZ, _COD, _QCD, _COM, _SOT = 0xFF51, 0xFF52, 0xFF5C, 0xFF64, 0xFF90
 _JP2_SIGNATURE = b"jP  "
 
 
+def is_jp2(data: bytes) -> bool:
+    """Whether it is a whole JP2 file, and not a bare codestream."""
+    return data[4:8] == _JP2_SIGNATURE
+
+
 def decodes_to_rgb(data: bytes) -> bool:
     """Whether the stream itself tells the decoder how to make RGB. If not, its components come out as they are."""
-    if data[4:8] == _JP2_SIGNATURE:  # a JP2 file names its colour space
-        return True
     header = dict(_main_header(data)[0])
     return is_subsampled(data) or header.get(_COD, b"")[4:5] == b"\x01"  # a multiple component transform
 

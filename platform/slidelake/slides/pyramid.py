@@ -14,7 +14,8 @@ from slidelake.slides.tiles import TileLayer
 
 _ROUNDING_PX = 1.5  # by which a level may differ from its exact size
 _SMALLEST_TILE = 16
-_MOST_COMPARED = 16  # a level is compared with one at most this much finer
+MOST_COMPARED = 16  # a level is compared with one at most this much finer
+_UNLIKE = 0.5  # a correlation
 
 
 class Level(NamedTuple):
@@ -37,10 +38,11 @@ def build_pyramid(levels: Sequence[Level], *, mend_gaps: bool = False) -> Pyrami
     corrections = [level.coding.correction for level in levels if level.coding.correction]
     gaps = Gaps.of_base(base.page, layers[0]) if mend_gaps else None
     for level in coarser:
-        downsample = _padded_downsample(base.page.size, level, layers)
+        downsample = _find_downsample(base.page.size, level, layers)
         if downsample is None:
-            downsample = size_ratio(base.page.size, level.page.size)
-        else:
+            corrections.append("left out a pyramid level that does not match the scan")
+            continue
+        if downsample != size_ratio(base.page.size, level.page.size):
             corrections.append("padded pyramid levels")
         substitutes = gaps.substitutes(level.page, downsample) if gaps else None
         own = level.layers(downsample, substitutes)
@@ -52,6 +54,13 @@ def build_pyramid(levels: Sequence[Level], *, mend_gaps: bool = False) -> Pyrami
 def size_ratio(base: Size, level: Size) -> float:
     """The downsample of a level that is not padded, as OpenSlide takes it."""
     return (base[0] / level[0] + base[1] / level[1]) / 2
+
+
+def exact_ratio(base: Size, level: Size) -> float | None:
+    """The downsample that gives a level's size from the base's, but for rounding. None if their shapes differ."""
+    ratio = max(base) / max(level)  # the longer side gives it more precisely
+    same_shape = all(abs(whole / ratio - own) <= 2 * _ROUNDING_PX for whole, own in zip(base, level, strict=True))
+    return ratio if same_shape else None
 
 
 def nearly_whole(downsample: float) -> float:
@@ -71,25 +80,37 @@ def _is_padded(base: Size, level: Size, downsample: float) -> bool:
     return min(spare) > -_ROUNDING_PX and max(spare) > _ROUNDING_PX
 
 
-def _padded_downsample(base: Size, level: Level, finer: Sequence[Layer]) -> float | None:
-    """The true downsample of a level that is padded to whole tiles, whose size therefore does not give it."""
+def padded_downsamples(base: Size, level: Size, previous: float) -> list[float]:
+    """The likely downsamples of a level, if it is padded to whole tiles. `previous` is that of the next finer one."""
+    if level[0] % _SMALLEST_TILE or level[1] % _SMALLEST_TILE:
+        return []
+    powers = [float(2**power) for power in range(1, 13) if previous < 2**power <= previous * MOST_COMPARED]
+    fitting = [
+        power for power in powers if all(whole / power - 1 < own for whole, own in zip(base, level, strict=True))
+    ]
+    return fitting[:3] if fitting and _is_padded(base, level, fitting[0]) else []
+
+
+def coarsest_stored(layers: Sequence[Layer]) -> float:
+    return max(layer.downsample for layer in layers if not layer.reduced)
+
+
+def _find_downsample(base: Size, level: Level, finer: Sequence[Layer]) -> float | None:
+    """Where a level's size leaves its downsample in doubt, its pixels tell. None if it shows something else."""
     size = level.page.size
-    if level.stated_downsample:
-        return downsample_if_padded(base, size, level.stated_downsample)
-    if size[0] % _SMALLEST_TILE or size[1] % _SMALLEST_TILE:
-        return None
     ratio = size_ratio(base, size)
-    previous = max(layer.downsample for layer in finer if not layer.reduced)
-    powers = [float(2**power) for power in range(1, 13) if previous < 2**power <= previous * _MOST_COMPARED]
-    fitting = [power for power in powers if all(whole / power - 1 < own for whole, own in zip(base, size, strict=True))]
-    if not fitting or not _is_padded(base, size, fitting[0]):
-        return None
-    # The level may be padded, or have an unusual downsample. Its pixels tell.
+    previous = coarsest_stored(finer)
+    if level.stated_downsample:
+        stated = downsample_if_padded(base, size, level.stated_downsample)
+        candidates = [stated, ratio] if stated else [ratio]
+    else:
+        candidates = [*padded_downsamples(base, size, previous), ratio]
+    if (candidates == [ratio] and exact_ratio(base, size)) or ratio > previous * MOST_COMPARED:
+        return candidates[0]
     own = level.layers(1.0)
-
-    def likeness(downsample: float) -> float:
-        shown = (min(size[0], int(base[0] / downsample)), min(size[1], int(base[1] / downsample)))
-        return (min(shown) and samples.likeness(finer, own, (0, 0, *shown), downsample)) or 0.0
-
-    best = max([*fitting[:3], ratio], key=likeness)
-    return None if best == ratio else best
+    compared = {downsample: samples.likeness(finer, base, own, size, downsample) for downsample in candidates}
+    scores = {downsample: score for downsample, score in compared.items() if score is not None}
+    if not scores:
+        return candidates[0]
+    best = max(scores, key=scores.__getitem__)
+    return best if scores[best] > _UNLIKE else None

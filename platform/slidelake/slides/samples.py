@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from slidelake.slides import colour
-from slidelake.slides.layer import Bounds, Layer, fine_enough
+from slidelake.slides.layer import Bounds, Layer, Size, fine_enough
 
 _GRID = 8
 _GRID_SIDE = 128
@@ -58,13 +58,18 @@ def sharpest(planes: Sequence[Sequence[Layer]], bounds: Bounds) -> int:
     return int(np.argmax([sharpness(layers) for layers in planes]))
 
 
-def likeness(large: Sequence[Layer], small: Sequence[Layer], small_bounds: Bounds, ratio: float) -> float | None:
+def likeness(
+    large: Sequence[Layer], large_size: Size, small: Sequence[Layer], small_size: Size, ratio: float
+) -> float | None:
     """The correlation of two images, if a pixel of the small one stands for `ratio` pixels of the large one.
 
     None if there is nothing to compare: the small one is tiny, or the squares show only glass.
     """
-    corners, side = busy_corners(small, small_bounds)
-    if side < _COMPARED_SIDE or not len(corners):
+    width, height = (min(own, int(whole / ratio)) for whole, own in zip(large_size, small_size, strict=True))
+    if min(width, height) < _COMPARED_SIDE:
+        return None
+    corners, side = busy_corners(small, (0, 0, width, height))
+    if not len(corners):
         return None
     first = _thumbnails(small, corners, side)
     second = _thumbnails(large, np.rint(corners * ratio).astype(np.int64), side * ratio)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _DYE = re.compile(r"dapi|hoechst|fitc|tritc|gfp|alexa|opal|texas|\bcy ?\d|\baf ?\d{3}", re.IGNORECASE)
-_NAMES = (("r", "red"), ("g", "green"), ("b", "blue"))
+_NAMES = [re.compile(rf"(?<![a-z]){name}(?![a-z])", re.IGNORECASE) for name in ("r(ed)?", "g(reen)?", "b(lue)?")]
 _COLOURS = ("FF0000", "00FF00", "0000FF")
 
 
@@ -21,6 +21,6 @@ def rgb_order(channels: Sequence[Channel]) -> list[int] | None:
     if any(channel.fluorescent or _DYE.search(channel.name) for channel in channels):
         return None
     numbered = list(enumerate(channels))
-    by_name = [number for names in _NAMES for number, channel in numbered if channel.name.lower() in names]
+    by_name = [number for name in _NAMES for number, channel in numbered if name.search(channel.name)]
     by_colour = [number for colour in _COLOURS for number, channel in numbered if channel.colour.upper() == colour]
     return next((order for order in (by_name, by_colour) if sorted(order) == [0, 1, 2]), [0, 1, 2])

@@ -12,7 +12,7 @@ from slidelake.slides import files, names
 from slidelake.slides.image import Image, UnusualLayoutError
 from slidelake.slides.readers import dicom, ome_tiff, ome_zarr, picture, tiff, with_fastslide, with_openslide
 from slidelake.slides.readers.refusal import first_line
-from slidelake.slides.readers.tiff_pages import require_whole
+from slidelake.slides.readers.tiff_pages import require_whole, tagged_mpp
 
 # Other vendors' TIFF tiles overlap or are offset.
 _PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
@@ -40,16 +40,18 @@ def open_images(path: Path, resources: ExitStack, *, warily: bool) -> list[Image
     if suffix in _FASTSLIDE_FORMATS:
         return with_fastslide.open_with_fastslide(path, resources, f"it is {_FASTSLIDE_FORMATS[suffix]}", warily=warily)
     vendor = openslide.OpenSlide.detect_format(path)
+    tagged = None
     if vendor in _PLAIN_TIFF_VENDORS or (vendor is None and suffix in names.TIFF_SUFFIXES):
         file = resources.enter_context(tifffile.TiffFile(path))
         require_whole(file)
         with suppress(UnusualLayoutError):
             return ome_tiff.open_ome_tiff(file) if file.is_ome and vendor != "aperio" else tiff.open_tiff(file)
+        tagged = tagged_mpp(file.pages.first)
     if vendor:
         return _open_with_libraries(path, vendor, resources, warily=warily)
     if suffix not in names.PICTURE_SUFFIXES | names.TIFF_SUFFIXES:
         raise ValueError("it is cut short, or in no format that slidelake reads")
-    return picture.open_picture(path, resources)
+    return picture.open_picture(path, resources, tagged)
 
 
 def _open_with_libraries(path: Path, vendor: str, resources: ExitStack, *, warily: bool) -> list[Image]:

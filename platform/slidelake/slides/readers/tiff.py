@@ -19,6 +19,8 @@ _KIND = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _SAME_SHAPE = 0.05
+_LARGEST_LABEL_PX = 4096**2
+_FAR_LARGER = 64
 
 
 def open_tiff(tiff: TiffFile) -> list[Image]:
@@ -33,7 +35,17 @@ def open_tiff(tiff: TiffFile) -> list[Image]:
     kept = [page for page in pages if page is pages[0] or page is largest or page in kept]
     pyramids = _group(kept, all_levels=is_aperio(largest) or tiff.is_qpi)
     images = [_image(levels, number, largest) for number, levels in enumerate(pyramids, 1)]
-    return choice.gather(images, planes=True)
+    images = choice.gather(images, planes=True)
+    for image in images:
+        image.stored_as_label = _is_stored_as_label(image, images)
+    return images
+
+
+def _is_stored_as_label(image: Image, images: list[Image]) -> bool:
+    """Writers copy the scan's tags to every page. But a label is small, and has no pyramid where the scan has one."""
+    scans = (other for other in images if other.planes and not choice.is_associated(other.name))
+    beside_scan = any(not choice.is_flat(scan) or scan.pixels > _FAR_LARGER * image.pixels for scan in scans)
+    return choice.is_flat(image) and image.pixels <= _LARGEST_LABEL_PX and beside_scan
 
 
 def _pages(tiff: TiffFile) -> Iterator[TiffPage]:
