@@ -4,6 +4,7 @@ import lance
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
 import slidelake
@@ -65,7 +66,7 @@ def test_stored_metrics_are_those_of_the_stored_predictions(lake):
     assert {name for name, *_ in board} == {"a attmil width=4", "a attmil width=8", "a linear", "selected", "trivial"}
     for name, split, value, low, high in board:
         assert value == pytest.approx(np.mean(areas[name, split]))
-        assert split == "away" or value == 1 or low <= value <= high
+        assert split == "away" or low <= value <= high
     assert set(areas["trivial", "test"]) == {0.5}
     assert min(areas["a linear", "test"]) > 0.9
     differences = "SELECT configuration, split, versus, value FROM metrics WHERE scope = 'difference' AND metric = $m"
@@ -235,6 +236,17 @@ def test_a_folds_prediction_intervals_come_from_the_other_folds_of_its_seed(lake
     fitted = bounds.fit_interval(prediction[~own], others, len(others))
     expected = bounds.apply_interval(prediction[own], fitted, others.min(), others.max())
     np.testing.assert_allclose([rows["low"][own], rows["high"][own]], expected)
+
+
+@pytest.mark.parametrize("task", [STUDY["task"], "classification"])
+def test_a_perfect_score_on_few_patients_is_not_certain(lake, task):
+    target = "(HRD > 42)::INT" if task == "classification" else "HRD"
+    clear = f"{AWAY.replace('HRD', target)} AND HRD NOT BETWEEN 20 AND 42"
+    run(lake, task=task, patients=HOME.replace("HRD", target), external={"away": clear})
+    ((positives,),) = lake.sql(f"SELECT count(*) FROM ({AWAY}) WHERE target > 42").fetchall()
+    board = lake.query("leaderboard", study="s").filter("split = 'away' AND configuration = 'a linear'")
+    expected = binomtest(positives, positives).proportion_ci()
+    assert board.project("value, low, high").fetchall() == [pytest.approx((1, *expected))]
 
 
 def test_a_given_split_is_used(lake):

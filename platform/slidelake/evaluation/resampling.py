@@ -64,6 +64,10 @@ class Bootstrap:
         low, high = least + (1 - least) * special.expit(special.logit(share) + np.array([-reach, reach]))
         return min(low, values[0]), max(high, values[0])
 
+    def lowest_if_perfect(self, pairs: int) -> float:
+        """The lower end for a ranking without a fault: Clopper and Pearson's, on pairs that share no patient."""
+        return 0.025 ** (1 / min(pairs, self._units))
+
     def difference_interval(self, first: Array, second: Array, scale: Scale, dependence: float) -> tuple[float, float]:
         """The 95% interval of `first` less `second`, which are one metric's values under each weighting."""
         low, high = self.interval(first - second, "any", dependence)

@@ -45,7 +45,9 @@ class _Estimator:
 
     def __init__(self, design: Design, scored: Sequence[Scored], split: str) -> None:
         self._design = design
-        patients, self._rows = np.unique(scored[0].splits[split].patients, return_inverse=True)
+        predicted = scored[0].splits[split]
+        patients, firsts, self._rows = np.unique(predicted.patients, return_index=True, return_inverse=True)
+        self._pairs = design.task.separate_pairs(design.targets[patients], take(predicted.columns, firsts))
         self._bootstrap = Bootstrap(design.groups[patients], design.resamples)
         self._values = {own.name: self._resampled(own.splits[split]) for own in scored}
         self._dependence = {
@@ -61,6 +63,8 @@ class _Estimator:
         dependence = self._dependence[name]
         for metric, values in self._values[name].items():
             low, high = self._bootstrap.interval(values, scale_of(metric), dependence.of(metric))
+            if metric == self._design.task.main_metric and values[0] > 1 - 1e-9:
+                low, high = self._bootstrap.lowest_if_perfect(max(1, self._pairs)), 1
             yield {"metric": metric, "scope": "pooled", "value": float(values[0]), "low": low, "high": high}
         for test, metric in self._design.task.tests.items():
             p_value = self._bootstrap.p_value(self._values[name][metric], dependence.of(metric))

@@ -65,6 +65,10 @@ class Task(Settings):
         """Higher is better."""
         raise NotImplementedError
 
+    def separate_pairs(self, targets: Array, columns: Columns) -> int:
+        """How many pairs the main metric can compare, if no patient is in two."""
+        raise NotImplementedError
+
     def importance(self, targets: Array) -> Array:
         """How much each patient counts, among these."""
         return np.ones(len(targets))

@@ -63,6 +63,9 @@ class Classification(Task):
     def main_metric(self) -> str:
         return "auroc"
 
+    def separate_pairs(self, targets: Array, columns: Columns) -> int:
+        return int(np.bincount(targets[:, 0].astype(int), self.importance(targets) > 0, self.width).min())
+
     def read(self, rows: pa.Table) -> Labelled:
         values = [None if it != it else it for it in column(rows, "target").to_pylist()]
         found = _default_order(Counter(value for value in values if value is not None))

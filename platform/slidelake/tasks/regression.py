@@ -89,6 +89,12 @@ class Regression(Task):
     def main_metric(self) -> str:
         return f"auroc_{threshold_name(self.thresholds[0])}" if self.thresholds else "pearson"
 
+    def separate_pairs(self, targets: Array, columns: Columns) -> int:
+        for threshold in self.thresholds[:1]:
+            positive, scored = classes_at(threshold, targets[:, 0], columns[f"cut_{threshold}"])
+            return int(np.bincount(positive, scored, 2).min())
+        return len(targets) // 2
+
     def read(self, rows: pa.Table) -> Labelled:
         values = numbers(rows, "target")
         return Labelled(self, values[:, None], [None if np.isfinite(it) else "no target" for it in values])

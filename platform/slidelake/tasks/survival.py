@@ -74,6 +74,9 @@ class Survival(Task):
     def main_metric(self) -> str:
         return "c_index"
 
+    def separate_pairs(self, targets: Array, columns: Columns) -> int:
+        return int(min(targets[:, 1].sum(), len(targets) // 2))
+
     def read(self, rows: pa.Table) -> Labelled:
         time, event = numbers(rows, "time"), _events(column(rows, "event"))
         why = np.select(
