@@ -67,6 +67,17 @@ def test_white_padding_that_cuts_through_a_section_is_not_taken_for_the_glass():
     assert measure_appearance(overview).glass == pytest.approx([236] * 3, abs=2)
 
 
+def test_a_faint_section_is_not_taken_for_the_glass_where_that_is_clipped_to_white():
+    overview = scan(0.09 * section(SECTION, "negative IHC"), (255, 255, 255), grey_levels=0.1)
+    assert measure_appearance(overview).glass == pytest.approx([255] * 3)
+
+
+def test_pale_tissue_that_fills_the_picture_is_not_taken_for_the_glass():
+    everywhere = np.ones(SHAPE, bool)
+    airy = 0.2 * section(everywhere, "negative IHC") * np.maximum(1 + noise(1, 7), 0)[..., None] ** 1.5
+    assert_finds(scan(airy), everywhere)
+
+
 @pytest.mark.parametrize("lobule", [disc(440, 192, 150) & ~SECTION, disc(510, 192, 110)], ids=["attached", "apart"])
 def test_fat_is_kept(lobule):
     assert_finds(scan(section(SECTION) + fat(lobule)), SECTION | lobule)
@@ -86,6 +97,17 @@ def test_every_core_of_a_microarray_is_found_and_so_is_a_crumb(stain):
 def test_a_section_that_is_out_of_focus_is_not_ink(radius):
     where = disc(190, 192, radius)
     assert not assert_finds(cv2.GaussianBlur(scan(section(where)), (0, 0), 3), where).ink.any()
+
+
+def test_a_needle_biopsy_that_is_out_of_focus_is_not_a_stroke():
+    core = line((60, 190), (580, 190), 70)
+    assert not assert_finds(scan(film(core, (190, 130, 175), blur=2)), core).ink.any()
+
+
+@pytest.mark.parametrize("colour", [(145, 105, 145), (240, 115, 145), (170, 120, 85)], ids=["lymphoid", "scar", "DAB"])
+def test_a_dark_and_even_part_of_a_section_is_tissue(colour):
+    even = disc(190, 192, 70)
+    assert not assert_finds(scan(section(SECTION & ~even) + film(even, colour, blur=0.5)), SECTION).ink.any()
 
 
 @pytest.mark.parametrize("stain", ["H&E", pytest.param("positive IHC", marks=pytest.mark.long)])

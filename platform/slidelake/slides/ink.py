@@ -14,7 +14,7 @@ import numpy as np
 from slidelake.slides import masks
 from slidelake.slides.appearance import CELL_UM, CELLS_PER_MM2, DENSE, TINTED, Appearance, cells, sample
 
-_DARK = 0.8  # optical density
+_DARK, _THICK = 0.8, 1.1  # optical densities
 # Grains. Tissue that is in focus has from 5, if it is dark and even, to over 100.
 _BARE, _FLAT, _DULL = 1.5, 3.0, 10.0
 _SMALLEST_MARK = 0.02 * CELLS_PER_MM2
@@ -94,10 +94,11 @@ def _coloured_marks(look: Appearance, hues: _Palette, tissue_grain: float) -> np
     foreign = _UNUSUAL & (hues.share(look.grain < _between(0.4 * tissue_grain, _FLAT, _DULL)) > 0.5)
     if hues.totals[_GREEN | _GREYISH].sum() < 0.3 * hues.totals.sum():  # a trichrome's green and red mix to grey
         foreign |= _GREEN & (hues.share(look.grain < 0.75 * tissue_grain) > 0.5)
-    dark = look.density > _dark(look, hues.dense)
     marks = hues.where(foreign, hues.dense)
-    marks |= hues.where(_BLACK, dark & (look.grain < _between(0.25 * tissue_grain, _BARE, 4)))
-    marks |= hues.where(_SCARLET, dark & (look.grain < _between(0.15 * tissue_grain, 1, 2)))
+    # Over eosin, black ink has the hue of a lymph node, and red ink that of a scar. But both are far darker.
+    black = look.density - look.chroma > _dark(look, hues.dense)
+    marks |= hues.where(_BLACK, black & (look.grain < _between(0.25 * tissue_grain, _BARE, 4)))
+    marks |= hues.where(_SCARLET, (look.density > _THICK) & (look.grain < _between(0.15 * tissue_grain, 1, 2)))
     marks = masks.without_small(masks.closed(marks, 3), _SMALLEST_MARK)
     return marks & ~_too_wide(masks.closed(marks & (look.detail > 0.5), 5))
 
@@ -128,7 +129,7 @@ def _bare_strokes(look: Appearance, dense: np.ndarray, tissue_grain: float) -> n
     bare = mean(grains < _between(0.2 * tissue_grain, _BARE, _FLAT)) > 0.5
     if np.count_nonzero(dense & (look.grain > _DULL)) < 0.05 * np.count_nonzero(dense):
         # Nothing is sharp, so what has the colours of H&E may be a section that is out of focus.
-        bare &= (mean(look.pink_or_purple[flat]) < 0.5) | long
+        on_glass &= mean(look.pink_or_purple[flat]) < 0.5
     marks = np.zeros_like(flat)
     marks[flat] = (bare & ((long & dark) | on_glass))[regions]
     return marks
@@ -143,7 +144,7 @@ def _too_wide(marks: np.ndarray) -> np.ndarray:
 def _thin_red_strokes(look: Appearance, hues: _Palette, tissue_grain: float, marks: np.ndarray) -> np.ndarray:
     """Thin red ink is nearly the colour of eosin, so it is looked for only on a slide that has thick red ink too."""
     thick = hues.count(marks)[_SCARLET].sum()
-    if thick < 3 * _SMALLEST_MARK:
+    if thick < _SMALLEST_MARK:
         return np.zeros_like(marks)
     rare = hues.count(~marks) < 0.02 * hues.totals.sum()
     inky = (hues.share(look.grain < 0.7 * tissue_grain) > 0.5) | (hues.share(marks) > 0.1)
@@ -152,7 +153,7 @@ def _thin_red_strokes(look: Appearance, hues: _Palette, tissue_grain: float, mar
     dull_or_streaked = (look.grain < 0.6 * tissue_grain) | (look.lines > 2.5 * look.detail)
     thin = masks.holding(thin, dull_or_streaked, 0.5)
     # Far more thin than thick is no pen, but a clot of blood among bright stroma.
-    return thin if np.count_nonzero(thin) < 10 * thick else np.zeros_like(marks)
+    return thin if np.count_nonzero(thin) < 20 * thick else np.zeros_like(marks)
 
 
 def _thin_dark_strokes(look: Appearance, hues: _Palette, marks: np.ndarray) -> np.ndarray:

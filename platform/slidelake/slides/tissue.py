@@ -113,8 +113,9 @@ def _pale_tissue(look: Appearance, stained: np.ndarray, clear: np.ndarray) -> np
 
 
 def _soft_tissue(look: Appearance, clear: np.ndarray) -> np.ndarray:
-    """Wide areas with only coarse texture. Tissue that is out of focus is kept, and its sharpness tells on it."""
+    """Wide areas with only coarse texture, or with a solid stain. Tissue that is even or out of focus is kept."""
     soft = (look.density > TINTED) & (look.coarse_detail > np.maximum(1, 4 * look.density))
+    soft |= look.density > _SOLID
     return soft & masks.opened(masks.closed(soft, 5) & clear, 2 * cells(_EDGE_UM) + 1)
 
 
