@@ -14,7 +14,7 @@ import numpy as np
 from slidelake.slides import masks
 from slidelake.slides.appearance import CELL_UM, CELLS_PER_MM2, DENSE, TINTED, Appearance, cells, sample
 
-_DARK, _THICK = 0.8, 1.1  # optical densities
+_DARK = 0.8  # optical density
 # Grains. Tissue that is in focus has from 5, if it is dark and even, to over 100.
 _BARE, _FLAT, _DULL = 1.5, 3.0, 10.0
 _SMALLEST_MARK = 0.02 * CELLS_PER_MM2
@@ -96,9 +96,11 @@ def _coloured_marks(look: Appearance, hues: _Palette, tissue_grain: float) -> np
         foreign |= _GREEN & (hues.share(look.grain < 0.75 * tissue_grain) > 0.5)
     marks = hues.where(foreign, hues.dense)
     # Over eosin, black ink has the hue of a lymph node, and red ink that of a scar. But both are far darker.
-    black = look.density - look.chroma > _dark(look, hues.dense)
+    dark = _dark(look, hues.dense)
+    black = look.density - look.chroma > dark
+    red = look.density > 1.4 * dark
     marks |= hues.where(_BLACK, black & (look.grain < _between(0.25 * tissue_grain, _BARE, 4)))
-    marks |= hues.where(_SCARLET, (look.density > _THICK) & (look.grain < _between(0.15 * tissue_grain, 1, 2)))
+    marks |= hues.where(_SCARLET, red & (look.grain < _between(0.15 * tissue_grain, 1, 2)))
     marks = masks.without_small(masks.closed(marks, 3), _SMALLEST_MARK)
     return marks & ~_too_wide(masks.closed(marks & (look.detail > 0.5), 5))
 
