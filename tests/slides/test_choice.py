@@ -1,5 +1,8 @@
 """Which of a file's images, and which focal plane, is read."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import tifffile
@@ -8,7 +11,7 @@ from hypothesis import strategies as st
 
 from benchmarks.slide_formats import pad, reduce, write_dicom, write_ndpi
 from slidelake.errors import SlideError
-from slidelake.slides import mosaic
+from slidelake.slides import mosaic, samples
 from slidelake.slides.plan import PatchReader, plan_patches
 from slidelake.slides.recipe import Tiling
 from slidelake.slides.slide import open_slide
@@ -117,6 +120,29 @@ def test_a_file_that_is_cut_short_does_not_pass_for_one_with_fewer_scenes(tmp_pa
     path.write_bytes(path.read_bytes()[:-lost_bytes])
     with pytest.raises(SlideError, match="cut short"):
         read_whole(path)
+
+
+def test_no_more_of_a_small_scene_is_cut_than_it_has():
+    sides = []
+
+    def cutter(corners, side):
+        sides.append(side)
+        return lambda run: (np.zeros((1, side, side, 3), np.uint8), [True])
+
+    fine = SimpleNamespace(downsample=1, reduced=False, cutter=cutter)
+    layer = mosaic.MosaicLayer([((1024, 0, 300, 200), [fine])], 100, reduced=False)
+    (square,), _ = layer.cutter(np.array([[0, 0]]), 30)(slice(None))
+    assert sides == [300]
+    assert np.argwhere(square[..., 0] == 0).tolist() == [[y, x] for y in (0, 1) for x in (10, 11, 12)]
+
+
+def test_many_pages_of_one_size_are_not_all_compared_with_each_other(tmp_path, monkeypatch):
+    likeness = Mock(wraps=samples.likeness)
+    monkeypatch.setattr(samples, "likeness", likeness)
+    pages = [(section(64, 64, seed=seed)[16:, 16:], False) for seed in range(12)]
+    with open_slide(write_pages(tmp_path / "a.tif", *pages)) as slide:
+        assert len(slide.scenes) == 12
+    assert likeness.call_count < 4 * 12
 
 
 @given(st.lists(st.tuples(st.integers(1, 200_000), st.integers(1, 200_000)), min_size=1, max_size=12))

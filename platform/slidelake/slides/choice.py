@@ -1,5 +1,6 @@
 """Which of a file's images are the scenes of its scan."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ _SCENE = re.compile(r"scene|region|\d+x", re.IGNORECASE)
 _COARSEST_SCAN_MPP = 0.75  # a 20× scan is finer, and an overview is coarser
 _SAME_SCALE = 0.02
 _SAME_PICTURE = 0.9  # a correlation
+_SMALLEST_STEP = 1.4  # between two levels
+_MOST_TRIALS = 4
 FOCUS_UNSEEN = 8  # from this downsample on, focal planes look alike
 
 
@@ -81,16 +84,20 @@ def gather(images: Sequence[Image], *, planes: bool) -> list[Image]:
     joined: list[Image] = []
     flat = [image for image in images if is_flat(image)]
     for image in sorted(images, key=lambda image: -image.pixels):
-        others = joined if image.planes and not is_associated(image.name) else []
-        for host in (other for other in others if other.planes and not is_associated(other.name)):
-            if planes and host.size == image.size and _shows(host, image, 1.0, if_blank=False):
+        # Planes and levels lie near their image in the file. To compare every pair would take minutes.
+        hosts = sorted(joined, key=lambda host: abs(images.index(host) - images.index(image)))
+        trials = (
+            (host, ratio)
+            for host in hosts
+            for ratio in _possible_ratios(host, image, planes=planes, levels=host in flat and image in flat)
+        )
+        match next((trial for trial in itertools.islice(trials, _MOST_TRIALS) if _shows(image, *trial)), None):
+            case None:
+                joined.append(image)
+            case (host, 1):
                 host.planes += image.planes
-                break
-            if host in flat and image in flat and (ratio := _find_ratio(host, image, maybe_padded=host is joined[0])):
+            case (host, ratio):
                 _add_level(host, image, ratio)
-                break
-        else:
-            joined.append(image)
     return [image for image in images if image in joined]
 
 
@@ -103,23 +110,27 @@ def _layers(image: Image) -> list[Layer]:
     return image.planes[0].layers
 
 
-def _shows(host: Image, image: Image, ratio: float, *, if_blank: bool) -> bool:
-    likeness = samples.likeness(_layers(host), host.size, _layers(image), image.size, ratio)
-    return if_blank if likeness is None else likeness > _SAME_PICTURE
-
-
-def _find_ratio(host: Image, image: Image, *, maybe_padded: bool) -> float | None:
-    """The downsample of `image` as a level of `host`, if it is one. `maybe_padded` tries more, which takes time."""
-    exact = exact_ratio(host.size, image.size)
-    coarsest = max(layer.downsample for layer in _layers(host))
+def _possible_ratios(host: Image, image: Image, *, planes: bool, levels: bool) -> list[float]:
+    """The downsamples at which `image` might be a level of `host`, or 1 if it might be a focal plane."""
+    if not all(one.planes and not is_associated(one.name) for one in (host, image)):
+        return []
+    if host.size == image.size:
+        return [1.0] if planes else []
+    if not levels:
+        return []
     stated = image.stated_mpp[0] / host.stated_mpp[0] if host.stated_mpp and image.stated_mpp else 1.0
-    guessed = padded_downsamples(host.size, image.size, coarsest_stored(_layers(host))) if maybe_padded else []
-    for ratio in (downsample_if_padded(host.size, image.size, stated), exact, *guessed):
-        comparable = ratio and 1.4 < ratio <= min(MOST_COMPARED * coarsest, *host.size)
-        # Scenes are often of one size, but seldom is one an exact reduction of another.
-        if ratio and comparable and _shows(host, image, ratio, if_blank=ratio == exact):
-            return ratio
-    return None
+    ratios = [downsample_if_padded(host.size, image.size, stated), exact_ratio(host.size, image.size)]
+    if stated < _SMALLEST_STEP:  # the scale is missing, or was copied to every level
+        ratios += padded_downsamples(host.size, image.size, coarsest_stored(_layers(host)))
+    limit = min(MOST_COMPARED * max(layer.downsample for layer in _layers(host)), *host.size)
+    return [ratio for ratio in ratios if ratio and _SMALLEST_STEP < ratio <= limit]
+
+
+def _shows(image: Image, host: Image, ratio: float) -> bool:
+    likeness = samples.likeness(_layers(host), host.size, _layers(image), image.size, ratio)
+    if likeness is None:  # scenes are often of one size, but seldom is one an exact reduction of another
+        return ratio > 1 and ratio == exact_ratio(host.size, image.size)
+    return likeness > _SAME_PICTURE
 
 
 def _add_level(host: Image, level: Image, ratio: float) -> None:

@@ -73,19 +73,22 @@ class _Part:
         local = corners - bounds[:2]
         self._numbers = np.flatnonzero(((local > -side * downsample) & (local < bounds[2:])).all(axis=1))
         local = local[self._numbers]
+        # A square may be far larger than a small scene, whose only layer may be a fine one.
+        self._side = min(side, math.ceil(max(bounds[2:]) / downsample))
         # A square that starts before the scene is cut from the scene's edge, and pasted further in.
-        self._starts = np.rint(np.maximum(-local, 0) / downsample).astype(int).tolist()
-        self._stops = np.minimum(np.ceil((bounds[2:] - local) / downsample), side).astype(int).tolist()
-        own_side = max(1, round(side * downsample / nearly_whole(layer.downsample)))
+        starts = np.rint(np.maximum(-local, 0) / downsample).astype(int)
+        stops = np.minimum(np.ceil((bounds[2:] - local) / downsample).astype(int), side)
+        self._starts = starts.tolist()
+        self._stops = np.minimum(stops, starts + self._side).tolist()
+        own_side = max(1, round(self._side * downsample / nearly_whole(layer.downsample)))
         self._cut = layer.cutter(np.maximum(local, 0), own_side)
 
     def paste(self, start: int, squares: np.ndarray, intact: np.ndarray) -> None:
         """Into `squares`, the first of which has the number `start`."""
-        side = squares.shape[1]
         for own in range(*np.searchsorted(self._numbers, [start, start + len(squares)])):
             (square,), (whole,) = self._cut(slice(own, own + 1))
-            if len(square) != side:
-                square = cv2.resize(square, (side, side), interpolation=cv2.INTER_AREA)
+            if len(square) != self._side:
+                square = cv2.resize(square, (self._side, self._side), interpolation=cv2.INTER_AREA)
             (left, top), (right, bottom) = self._starts[own], self._stops[own]
             number = self._numbers[own] - start
             squares[number, top:bottom, left:right] = square[: bottom - top, : right - left]
