@@ -58,6 +58,13 @@ def test_joined_tiles_keep_their_exact_pixels(tmp_path, decoded_alone, subsampli
     assert len(decoded_alone) == (COUNT if (subsampling, factor) == ("4:2:0", 1) else 0)
 
 
+def test_tiles_that_are_padded_as_in_dicom_are_joined(tmp_path, decoded_alone):
+    tiles = [encoded(pixels) for pixels in NOISE]
+    pixels, _ = cut(row_of(tmp_path / "a.tif", [tile + bytes(len(tile) % 2) for tile in tiles]), 2)
+    np.testing.assert_array_equal(pixels, [by_pillow(tile, 2) for tile in tiles])
+    assert not decoded_alone
+
+
 @pytest.mark.parametrize(
     "options", [{"progressive": True}, {"restart_marker_blocks": 2}, {"optimize": True}, {"quality": 30}]
 )

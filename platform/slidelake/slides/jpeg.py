@@ -87,6 +87,7 @@ def can_join(tile: bytes, factor: int) -> bool:
 
 def join(tiles: Sequence[bytes]) -> bytes:
     """One JPEG that shows the tiles from top to bottom. Raises ValueError unless they are coded alike."""
+    tiles = [tile.removesuffix(b"\0") for tile in tiles]  # DICOM pads a frame to an even length
     first = tiles[0]
     if (layout := read_layout(first)) is None or layout.height * len(tiles) > _LARGEST:
         raise ValueError("these tiles cannot be joined")

@@ -102,7 +102,9 @@ def _find_downsample(base: Size, level: Level, finer: Sequence[Layer]) -> float 
     previous = coarsest_stored(finer)
     if level.stated_downsample:
         stated = downsample_if_padded(base, size, level.stated_downsample)
-        candidates = [stated, ratio] if stated else [ratio]
+        if stated and stated.is_integer():
+            return stated
+        candidates = [stated, ratio] if stated else [ratio]  # a spacing may have been rounded
     else:
         candidates = [*padded_downsamples(base, size, previous), ratio]
     if (candidates == [ratio] and exact_ratio(base, size)) or ratio > previous * MOST_COMPARED:

@@ -25,15 +25,10 @@ def spread_squares(layer: Layer, bounds: Bounds, across: int) -> tuple[np.ndarra
     return corners[intact], squares[intact]
 
 
-def survey(layers: Sequence[Layer], bounds: Bounds) -> tuple[Layer, np.ndarray, np.ndarray]:
-    """A coarse layer, and squares from all over it."""
-    layer = fine_enough(layers, max(bounds[2:]) / (_GRID * _GRID_SIDE))[0]
-    return layer, *spread_squares(layer, bounds, _GRID)
-
-
 def busy_corners(layers: Sequence[Layer], bounds: Bounds) -> tuple[np.ndarray, int]:
     """The corners of a few level-0 squares that show much detail, and their side."""
-    layer, corners, squares = survey(layers, bounds)
+    layer = fine_enough(layers, max(bounds[2:]) / (_GRID * _GRID_SIDE))[0]
+    corners, squares = spread_squares(layer, bounds, _GRID)
     detail = np.array([cv2.blur(_detail(square), (9, 9)) for square in squares]).reshape(squares.shape[:3])
     side = min(_SIDE, *bounds[2:])
     busiest = np.argsort(-detail.max(axis=(1, 2), initial=0), kind="stable")[:_PLACES]
