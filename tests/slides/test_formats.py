@@ -233,6 +233,15 @@ def test_a_damaged_zarr_chunk_costs_only_its_patches(tmp_path, codec):
     assert intact.tolist() == [True, False]
 
 
+def test_a_blosc_chunk_that_is_cut_short_is_not_read_past_its_end(tmp_path):
+    path = write_zarr(tmp_path / "a.zarr", section(640, 128), version=2, compressors={"id": "blosc", "clevel": 0})
+    chunk = path / "s1" / "0.0.0.0.4"
+    chunk.write_bytes(chunk.read_bytes()[:-100])
+    with open_slide(path, warily=True) as slide:
+        _, intact = slide.layers_for(1)[0].cutter(np.array([[0, 0], [512, 0]]), 128)(slice(None))
+    assert intact.tolist() == [True, False]
+
+
 def test_empty_pixels_with_an_undeclared_alpha_are_white(tmp_path):
     rgba = np.dstack([OTHER, np.zeros(OTHER.shape[:2], np.uint8)])
     rgba[:50] = 0

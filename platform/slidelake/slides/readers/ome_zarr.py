@@ -29,7 +29,9 @@ _SAFE_CODECS = {"blosc", "zstd", "zlib", "gzip", "lz4", "lzma", "bz2", "delta", 
 
 def open_ome_zarr(path: Path) -> list[Image]:
     zarr = import_extra("zarr", "it is an OME-Zarr slide")
-    root = zarr.open_group(zarr.storage.LocalStore(path, read_only=True), mode="r")
+    from slidelake.slides.readers.zarr_store import CheckedStore
+
+    root = zarr.open_group(CheckedStore(path, read_only=True), mode="r")
     groups = [root]
     if "multiscales" not in _metadata(root):
         numbers = sorted((entry.name for entry in path.iterdir() if entry.name.isdecimal()), key=int)
