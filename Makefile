@@ -15,7 +15,7 @@ quick: .venv/.installed
 
 long: .venv/.installed
 	$(BIN)/pytest -m long
-	$(BIN)/python -m tests.cluster.kills 100
+	$(BIN)/python -m tests.runtime.kills 100
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

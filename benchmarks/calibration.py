@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from slidelake.studies import scoring
-from slidelake.studies.estimates import metric_rows
-from slidelake.studies.scoring import Candidate, Design, Fit
 from slidelake.tasks.classification import Classification
 from slidelake.tasks.regression import Regression
 from slidelake.tasks.survival import Survival
 from slidelake.training.splits import Splitter
+from slidelake.workflows.study import scoring
+from slidelake.workflows.study.estimates import metric_rows
+from slidelake.workflows.study.scoring import Candidate, Design, Fit
 
 DIM, PENALTIES = 24, (0.03, 0.3, 3, 30)
 TASKS = {  # each with an error metric to check beside its main one

@@ -15,8 +15,8 @@ import psutil
 import slidelake
 from benchmarks.embed import random_state, square_slide, timed, warm_engine
 from benchmarks.slides import real_texture, write_slide
-from slidelake.embedding.job import Job
 from slidelake.encoders.catalogue import ENCODERS
+from slidelake.encoders.inference.job import Job
 from tests.encoders.tiny import tiny_record
 
 

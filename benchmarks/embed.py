@@ -12,10 +12,10 @@ import torch
 
 from benchmarks.plain import plain_loop
 from benchmarks.slides import real_texture, write_slide
-from slidelake.embedding.engine import Engine
-from slidelake.embedding.extractor import Extractor
-from slidelake.embedding.job import Job
 from slidelake.encoders.catalogue import find_encoder
+from slidelake.encoders.extractor import Extractor
+from slidelake.encoders.inference.engine import Engine
+from slidelake.encoders.inference.job import Job
 from slidelake.encoders.networks import build_network
 from slidelake.encoders.weights import random_weights
 from slidelake.slides.recipe import Recipe

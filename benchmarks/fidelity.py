@@ -10,10 +10,10 @@ import torch
 from benchmarks.embed import DEVICE
 from benchmarks.plain import cosines, plain_vectors
 from benchmarks.slides import write_slide
-from slidelake.embedding.engine import Engine
-from slidelake.embedding.extractor import Extractor
-from slidelake.embedding.job import Job
 from slidelake.encoders.catalogue import find_encoder
+from slidelake.encoders.extractor import Extractor
+from slidelake.encoders.inference.engine import Engine
+from slidelake.encoders.inference.job import Job
 from slidelake.encoders.networks import build_network
 from slidelake.encoders.weights import load_weights
 from slidelake.slides.recipe import Recipe

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from slidelake.devices import CPU, choose_device
+from slidelake._util.devices import CPU, choose_device
 
 PARTS = {
     "tests": "pytest -q --tb=short --numprocesses 6 tests/gpu",

@@ -13,17 +13,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from slidelake.bags.bag import Bag
-from slidelake.bags.clusters import cluster_patients
-from slidelake.bags.sampling import Sampler
-from slidelake.bags.settings import Bagging
-from slidelake.evaluation.resampling import Bootstrap
-from slidelake.models import parts
+from slidelake.models import aggregator
+from slidelake.models.bag import Bag
 from slidelake.models.merging import Merging
 from slidelake.models.network import Network
 from slidelake.tasks.classification import Classification
+from slidelake.tasks.metrics.resampling import Bootstrap
 from slidelake.tasks.regression import Regression
 from slidelake.tasks.survival import Survival
+from slidelake.training.bags.kmeans import cluster_patients
+from slidelake.training.bags.sampling import Bagging, Sampler
 from tests.models import dense_sure
 
 DIM = 1024
@@ -74,7 +73,7 @@ def memory(device, *, peak):
 def measure_pathohr(patches, mode, device):
     """In a process of its own. Memory is the peak beyond the weights, the optimiser and the bag."""
     if mode == "training, all kept":
-        parts._PARTS_KEPT = patches
+        aggregator._PARTS_KEPT = patches
     network = Network("pathohr", {}, Merging(), dim=DIM, outputs=4).to(device).eval()
     run = torch.no_grad()(network) if mode == "inference" else stepper(network, lambda bag: network(bag)[0])
     run(bag_of(16, device))

@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.embed import random_state, timed, warm_engine
 from benchmarks.slides import real_texture, write_slide
-from slidelake.embedding.job import Job
 from slidelake.encoders.catalogue import ENCODERS
+from slidelake.encoders.inference.job import Job
 
 
 def on_glass(path, data, side):

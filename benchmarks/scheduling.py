@@ -14,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from slidelake.cluster.embedder import Embedder, Setup, Task
-from slidelake.cluster.session import Resources, private_ray
-from slidelake.embedding.job import Job, Outcome
-from slidelake.extraction.embed import Limits, run_tasks
-from slidelake.store.store import Store, StoredExtractor
-from slidelake.store.vectors import Staged, slide_rows
-from slidelake.threads import ahead
+from slidelake._util.threads import ahead
+from slidelake.data.store.store import Store, StoredExtractor
+from slidelake.data.store.vectors import Staged, slide_rows
+from slidelake.encoders.inference.job import Job, Outcome
+from slidelake.runtime.connection import Resources, private_ray
+from slidelake.workflows.embed.actor import Embedder, Setup, Task
+from slidelake.workflows.embed.embed_slides import Limits, run_tasks
 
 NAME, DIM, CHUNK, PATCHES_PER_S = "simulated", 1536, 32, 1200
 
@@ -116,7 +116,7 @@ def commits(largest, group=64):
                 table.commit(staged)
                 times.append(time.perf_counter() - started)
                 filled += group
-            assert len(store.vectors(store.extractor(NAME)).ledger(table.open())) == filled
+            assert len(store.vectors(store.extractor(NAME)).slide_index(table.open())) == filled
             manifest = max(it.stat().st_size for it in Path(table.uri, "_versions").iterdir())
             print(f"  {size:7,} slides: {statistics.median(times):.3f} s, manifest {manifest / 1e6:.1f} MB")
 

@@ -24,9 +24,9 @@ import numpy as np
 import pyarrow as pa
 
 import slidelake
-from slidelake.ingest.catalogue import change_slides
-from slidelake.store.store import Store
-from slidelake.store.vectors import as_matrix, slide_rows
+from slidelake.data.ingest.slide_table import change_slides
+from slidelake.data.store.store import Store
+from slidelake.data.store.vectors import as_matrix, slide_rows
 
 PATCHES, DIM, TISSUES, FACTORS = 1000, 384, 200, 24
 OPTIONS = {"patient_regex": r"^P\d+", "mpp": 0.5}
@@ -158,7 +158,7 @@ def _one_more_slide(uri):
     store = Store(str(uri))
     table = store.vectors(store.extractor("e"))
     before = table.create()
-    table.ledger(before)
+    table.slide_index(before)
     vectors = np.random.default_rng(0).standard_normal((PATCHES, DIM)).astype(np.float16)
     known = {"pixels": None, "microns": None, "cohort": "c", "patient": "new", "extractor": "e"}
     slides = iter([slide_rows(vectors, slide=f"new{n}", revision=n, **known) for n in range(21)])

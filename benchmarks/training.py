@@ -16,13 +16,13 @@ import numpy as np
 import psutil
 import torch
 
-from slidelake.bags.bag import Bag, Patches
-from slidelake.bags.clusters import cluster_patients
-from slidelake.bags.pool import Pool
+from slidelake.models.bag import Bag, Patches
 from slidelake.tasks.regression import Regression
+from slidelake.training.bags.kmeans import cluster_patients
+from slidelake.training.bags.pool import Pool
 from slidelake.training.configuration import configure
 from slidelake.training.fits import supervised_phase
-from slidelake.training.loop import Course, Peers, descend
+from slidelake.training.loop import FitPlan, Peers, train_epochs
 from slidelake.training.splits import Split
 from slidelake.training.stack import Stack
 
@@ -66,7 +66,7 @@ def ours(pool, configuration, bags, fits):
     phase, _ = supervised_phase(stack, pool, splits, configuration, TASK, targets, encoded)
     pool.sampler(configuration.bagging)
     started = time.perf_counter()
-    descend(stack, pool, [Course(patients, 0, fold) for fold in range(fits)], phase, Peers(), lambda: None)
+    train_epochs(stack, pool, [FitPlan(patients, 0, fold) for fold in range(fits)], phase, Peers(), lambda: None)
     return fits * bags / (time.perf_counter() - started)
 
 

@@ -55,7 +55,7 @@ def lake(tmp_path):
 @pytest.fixture(scope="module")
 def shared_ray():
     """One private Ray for a module's tests. A lake opened with the defaults uses it."""
-    from slidelake.cluster.session import Resources, connect
+    from slidelake.runtime.connection import Resources, connect
 
     with connect(Resources()):
         yield

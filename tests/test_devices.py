@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from slidelake.devices import CPU, choose_device, installed_gpus
+from slidelake._util.devices import CPU, choose_device, installed_gpus
 from slidelake.errors import SlidelakeError
 from tests.encoders.tiny import tiny_record
 from tests.slides.pictures import small_slide

@@ -4,8 +4,8 @@ import tempfile
 import pytest
 import torch
 
-from slidelake.checkup import trials
-from slidelake.embedding.engine import Engine
+from slidelake.encoders.inference.engine import Engine
+from slidelake.workflows.doctor import trials
 from tests.encoders.tiny import tiny_record
 
 

@@ -45,7 +45,7 @@ def installed(wheel, tmp_path_factory):
 
 def test_the_wheel_holds_the_queries_and_templates(wheel):
     package = CHECKOUT / "platform" / "slidelake"
-    files = [*package.glob("queries/*.sql"), *package.glob("reports/templates/*"), package / "py.typed"]
+    files = [*package.glob("data/sql/queries/*.sql"), *package.glob("reports/templates/*"), package / "py.typed"]
     with zipfile.ZipFile(wheel) as archive:
         for file in files:
             assert archive.read(str(file.relative_to(package.parent))) == file.read_bytes()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from slidelake.version import __version__ as __version__
+from slidelake._util.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from slidelake.lake import Lake

@@ -10,28 +10,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from slidelake import remote
-from slidelake.cluster.session import Resources
-from slidelake.console import log
-from slidelake.embedding.job import MAX_UNREADABLE, TIMEOUT_S
+from slidelake._util import remote
+from slidelake._util.console import log
+from slidelake.data.sql.bag_rows import NOT_NORMAL
+from slidelake.data.sql.session import Session
+from slidelake.data.store.atomicity import require_atomic_commits
+from slidelake.data.store.runs import latest_run
+from slidelake.data.store.store import Store
+from slidelake.encoders.inference.job import MAX_UNREADABLE, TIMEOUT_S
 from slidelake.errors import InputError
-from slidelake.sql.bags import NOT_NORMAL
-from slidelake.sql.session import Session
-from slidelake.store.atomicity import require_atomic_commits
-from slidelake.store.runs import latest_run
-from slidelake.store.store import Store
+from slidelake.runtime.connection import Resources
 
 if TYPE_CHECKING:
     import duckdb
     import pyarrow as pa
 
-    from slidelake.bags.dataset import BagDataset
-    from slidelake.extraction.embed import Embedded
-    from slidelake.ingest.formats import Format
-    from slidelake.ingest.labels import LabelsAdded
-    from slidelake.prediction.model import Model
-    from slidelake.removal import Names, Removal
-    from slidelake.studies.preparation import Forecast
+    from slidelake.data.ingest.add_labels import LabelsAdded
+    from slidelake.data.ingest.feature_formats import Format
+    from slidelake.workflows.embed.embed_slides import Embedded
+    from slidelake.workflows.predict.saved_model import Model
+    from slidelake.workflows.remove import Names, Removal
+    from slidelake.workflows.study.bag_dataset import BagDataset
+    from slidelake.workflows.study.preparation import Forecast
 
 Place = str | os.PathLike[str]
 
@@ -79,7 +79,7 @@ class Lake:
         read_whole: bool = False,
     ) -> dict[str, int]:
         """Register files, folders or manifest tables. `read_whole` hashes them now, which `embed` otherwise does."""
-        from slidelake.ingest.slides import add_slides
+        from slidelake.data.ingest.add_slides import add_slides
 
         return add_slides(
             self._writable(new=True),
@@ -106,7 +106,7 @@ class Lake:
         overrule: bool = False,
     ) -> LabelsAdded:
         """Attach a clinical table. The same file added again replaces itself; another of its name is kept beside it."""
-        from slidelake.ingest.labels import add_labels
+        from slidelake.data.ingest.add_labels import add_labels
 
         return add_labels(
             self._writable(new=True),
@@ -122,7 +122,7 @@ class Lake:
 
     def exclude(self, cohort: str, *slides: str, reason: str = "excluded", undo: bool = False) -> None:
         """Keep slides out of embedding and of bags."""
-        from slidelake.ingest.slides import exclude_slides
+        from slidelake.data.ingest.add_slides import exclude_slides
 
         exclude_slides(self._writable(), cohort, slides, None if undo else reason or "excluded")
 
@@ -130,8 +130,8 @@ class Lake:
         self, cohort: str, folder: Place, *, extractor: str = "resnet18", recipe: str | dict[str, Any] | None = None
     ) -> dict[str, int]:
         """Draw the tissue and the patches that an extractor would keep, count them, and write `index.html`."""
-        from slidelake.extraction.request import Request, resolve
         from slidelake.reports.preview import preview
+        from slidelake.workflows.embed.request import Request, resolve
 
         tiling = resolve(Request(encoder=extractor, recipe=recipe), self._existing, check=False).recipe.tiling
         return preview([slide for slide in self._store.slides(cohort) if slide["uri"]], tiling, Path(folder))
@@ -150,8 +150,8 @@ class Lake:
         timeout: float = TIMEOUT_S,
     ) -> Embedded:
         """Embed whatever is missing. With `shard=(i, n)`, only the i-th of n parts of the cohort, from 0."""
-        from slidelake.extraction.embed import Limits, embed, shard_of
-        from slidelake.extraction.request import Request, resolve
+        from slidelake.workflows.embed.embed_slides import Limits, embed, shard_of
+        from slidelake.workflows.embed.request import Request, resolve
 
         store, encoders = self._writable(), [extractor] if isinstance(extractor, str) else extractor
         if len(encoders) > 1 and (weights or name):
@@ -182,7 +182,7 @@ class Lake:
         replace: bool = False,
     ) -> dict[str, int]:
         """Import TRIDENT, STAMP, CLAM or Parquet feature files."""
-        from slidelake.ingest.importing import import_features
+        from slidelake.data.ingest.import_features import import_features
 
         return import_features(
             self._writable(new=True),
@@ -199,7 +199,7 @@ class Lake:
         )
 
     def export_features(self, cohort: str, folder: Place, *, extractor: str, format: Format) -> int:
-        from slidelake.ingest.exporting import export_features
+        from slidelake.data.ingest.export_features import export_features
 
         return export_features(self._existing, cohort, Path(folder), extractor=extractor, format=format)
 
@@ -229,13 +229,13 @@ class Lake:
         sheet: Place | None = None,
     ) -> pa.Table:
         """The patches most like one. `among` is a condition on `slides`; `sheet` is where to save their picture."""
-        from slidelake.sql.nearest import search
+        from slidelake.data.sql.nearest import search
 
         hits = search(
             self._existing, lambda sql: Session(self._store).sql(sql), extractor, cohort, slide, patch, k, among
         )
         if sheet and hits.num_rows:
-            from slidelake.outputs import replacing
+            from slidelake._util.outputs import replacing
             from slidelake.reports.contact_sheet import hits_sheet
 
             slides = {(it["cohort"], it["slide"]): it for it in self._store["slides"].read().to_pylist()}
@@ -253,7 +253,7 @@ class Lake:
         bag_size: int | None = None,
     ) -> BagDataset:
         """A PyTorch dataset of the patients whom a query gives, with its other columns."""
-        from slidelake.studies.dataset import bag_dataset
+        from slidelake.workflows.study.bag_dataset import bag_dataset
 
         return bag_dataset(self._existing, extractor, patients, slides=slides, patches=patches, bag_size=bag_size)
 
@@ -262,10 +262,10 @@ class Lake:
     ) -> StudyResults:
         """Embed what a study lacks, train the fits that are missing, evaluate, report, and log to MLflow."""
         from slidelake.reports.results import Results
-        from slidelake.studies.run import run_study
-        from slidelake.studies.study import load_study
-        from slidelake.tracking.publish import publish, report_uri
         from slidelake.tracking.server import Server
+        from slidelake.workflows.study.publish import publish, report_uri
+        from slidelake.workflows.study.run_study import run_study
+        from slidelake.workflows.study.study_file import load_study
 
         parsed, store, server = load_study(study), self._writable(), Server.of(self.uri)
         server.require_reachable()
@@ -277,8 +277,8 @@ class Lake:
 
     def dry_run(self, study: Place | Mapping[str, Any]) -> Forecast:
         """Check a study, and say what running it would embed and fit."""
-        from slidelake.studies.preparation import forecast
-        from slidelake.studies.study import load_study
+        from slidelake.workflows.study.preparation import forecast
+        from slidelake.workflows.study.study_file import load_study
 
         return forecast(self._existing, load_study(study))
 
@@ -286,7 +286,7 @@ class Lake:
         self, study: str, folder: Place, *, configuration: str | None = None, population: str | None = None
     ) -> str:
         """Write a study's model as a folder, and return the name of its configuration."""
-        from slidelake.prediction.model import Model
+        from slidelake.workflows.predict.saved_model import Model
 
         store = self._existing
         model = Model.from_run(store, latest_run(store, study), configuration=configuration, population=population)
@@ -310,7 +310,7 @@ class Lake:
         keep_scores: bool = False,
     ) -> pa.Table:
         """Score files, or a `cohort` of the lake, with a study's name, a model's folder or an MLflow model URI."""
-        from slidelake.prediction.predict import Options, predict_cohort, predict_files
+        from slidelake.workflows.predict.predict_slides import Options, predict_cohort, predict_files
 
         if bool(paths) == bool(cohort):
             raise InputError("Give either slides, or --cohort for one that is in the lake.")
@@ -327,7 +327,7 @@ class Lake:
         return predict_files(loaded, paths, options, self._resources, patient_regex=patient_regex, mpp=mpp)
 
     def _model(self, name: str, **choice: str | None) -> Model:
-        from slidelake.prediction.model import Model
+        from slidelake.workflows.predict.saved_model import Model
 
         is_folder, is_uri = (
             Path(name, "model.json").exists(),
@@ -336,36 +336,36 @@ class Lake:
         if (is_folder or is_uri) and any(choice.values()):
             raise InputError(f"{name} is one model already. --configuration and --population are for a study's name.")
         if is_uri:
-            from slidelake.tracking.logbook import download_model
+            from slidelake.tracking.mlflow_logging import download_model
             from slidelake.tracking.server import Server
 
             with tempfile.TemporaryDirectory() as folder:
-                return download_model(Server.of(self.uri), name, Path(folder))
+                return Model.load(download_model(Server.of(self.uri), name, Path(folder)))
         if is_folder or (Path(name).is_dir() and self._store["runs"].open() is None):
             return Model.load(Path(name))
         return Model.from_run(self._store, latest_run(self._existing, name), **choice)
 
     def status(self) -> dict[str, pa.Table]:
         """The cohorts, their vectors, the slides that failed, and the studies."""
-        from slidelake.sql.status import status
+        from slidelake.data.sql.status import status
 
         return status(self._existing)
 
     def check(self) -> list[str]:
         """Read everything that is stored. Returns what is wrong, which is usually nothing."""
-        from slidelake.store.check import check
+        from slidelake.data.store.check import check
 
         return check(self._existing)
 
     def recover(self) -> int:
         """List again the slides whose vectors `check` reports as orphans, and count them."""
-        from slidelake.ingest.recovery import recover_slides
+        from slidelake.data.ingest.recovery import recover_slides
 
         return recover_slides(self._writable())
 
     def compact(self, *, index: bool = False, now: bool = False) -> int:
         """Tidy the lake and return the bytes freed. `now` frees even what running queries may still be reading."""
-        from slidelake.store.upkeep import compact
+        from slidelake.data.store.upkeep import compact
 
         return compact(self._writable(), grace=datetime.timedelta(hours=0 if now else 1), index=index)
 
@@ -385,7 +385,7 @@ class Lake:
 
         `keep` names patients who once had a slide of one who is purged, and who are other people.
         """
-        from slidelake.removal import plan_removal
+        from slidelake.workflows.remove import plan_removal
 
         return plan_removal(
             self._writable(), cohort, patients, slides, extractor, labels, study, purge=purge, keep=keep
@@ -400,6 +400,6 @@ class Lake:
 
     def readmit(self, cohort: str, *, patients: Names = ..., slides: Names = ...) -> None:
         """Let purged `patients` or `slides` be added again. With neither, all that was purged from the cohort."""
-        from slidelake.removal import readmit_purged
+        from slidelake.workflows.remove import readmit_purged
 
         readmit_purged(self._writable(), cohort, patients, slides)

@@ -5,8 +5,8 @@ from sklearn.cluster import KMeans
 from sklearn.datasets import make_blobs
 from sklearn.metrics import adjusted_rand_score
 
-from slidelake.bags import clusters
-from slidelake.bags.clusters import cluster_patients
+from slidelake.training.bags import kmeans as kmeans_module
+from slidelake.training.bags.kmeans import cluster_patients
 
 
 def cluster(patients, k):
@@ -50,10 +50,10 @@ def test_a_patients_clusters_do_not_depend_on_the_others(k):
 
 
 def test_small_patients_are_not_padded_to_a_large_one(monkeypatch):
-    shapes, kmeans = [], clusters.kmeans
-    monkeypatch.setitem(clusters._BATCH_VALUES, "cpu", 1000)
+    shapes, kmeans = [], kmeans_module.kmeans
+    monkeypatch.setitem(kmeans_module._BATCH_VALUES, "cpu", 1000)
     monkeypatch.setattr(
-        clusters, "kmeans", lambda points, *rest: shapes.append(points.shape[:2]) or kmeans(points, *rest)
+        kmeans_module, "kmeans", lambda points, *rest: shapes.append(points.shape[:2]) or kmeans(points, *rest)
     )
     cluster([np.random.default_rng(0).normal(size=(n, 2)) for n in (10, 10, 10, 900, 10, 20)], 3)
     assert shapes == [(3, 10), (1, 900), (2, 20)]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare, kstest
 
-from slidelake.bags.noise import mix, spawn, uniform
+from slidelake.models.noise import mix, spawn, uniform
 
 KEYS = torch.arange(300, dtype=torch.int32)  # neighbouring keys are the hardest case
 

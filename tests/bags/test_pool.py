@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from slidelake.bags.bag import Patches
-from slidelake.bags.pool import Pool, choose_tier
-from slidelake.bags.settings import Bagging
-from slidelake.bags.sharing import CAN_SHARE
 from slidelake.errors import SlidelakeError
+from slidelake.models.bag import Patches
+from slidelake.training.bags.pool import Pool, choose_tier
+from slidelake.training.bags.sampling import Bagging
+from slidelake.training.bags.scratch import CAN_SHARE
 from tests.training.planted import planted_patients, pool_of
 
 PATIENTS, _ = planted_patients(30)

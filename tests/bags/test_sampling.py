@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chi2_contingency
 
-from slidelake.bags.sampling import Sampler, weighted_counts
-from slidelake.bags.settings import Bagging
+from slidelake.training.bags.sampling import Bagging, Sampler, weighted_counts
 
 SAMPLINGS = ["cluster_weighted", "clustered_random", "random"]
 cluster_sizes = st.lists(st.integers(0, 30), min_size=6, max_size=6).filter(any)

@@ -13,11 +13,11 @@ from timm.layers import SwiGLUPacked
 from torch import nn
 from torch.nn import functional as F
 
+from slidelake._util.onednn import use_onednn
 from slidelake.encoders.catalogue import ENCODERS
 from slidelake.encoders.networks import build_network, empty_network
 from slidelake.encoders.shortcuts import take_shortcuts
 from slidelake.encoders.weights import load_weights
-from slidelake.onednn import use_onednn
 
 SMALL_VIT = {"depth": 2, "embed_dim": 48, "num_heads": 2}
 SMALL_SWIN = {"embed_dim": 24, "depths": (2, 1, 1, 1), "num_heads": (1, 2, 4, 8)}
@@ -68,7 +68,7 @@ def saved(content, folder, name):
 
 
 @torch.inference_mode()
-@mock.patch("slidelake.onednn._FEWEST_PRODUCTS", 0)  # or these shrunken layers would not reach oneDNN
+@mock.patch("slidelake._util.onednn._FEWEST_PRODUCTS", 0)  # or these shrunken layers would not reach oneDNN
 def our_vectors(name, checkpoint, shrink, images):
     encoder = ENCODERS[name]
     encoder = encoder.model_copy(update={"options": encoder.options | shrink, "weights": checkpoint})

@@ -6,13 +6,13 @@ import torch
 from PIL import Image
 from torchvision.transforms import CenterCrop, Compose, InterpolationMode, PILToTensor, Resize
 
-from slidelake.embedding.extractor import Extractor
-from slidelake.embedding.runner import Runner
 from slidelake.encoders.catalogue import ENCODERS
+from slidelake.encoders.extractor import Extractor
+from slidelake.encoders.inference.runner import Runner
 from slidelake.encoders.weights import random_weights
 from slidelake.errors import InputError
-from slidelake.extraction.request import Request, as_extractor, resolve
 from slidelake.slides.recipe import Recipe
+from slidelake.workflows.embed.request import Request, as_extractor, resolve
 from tests.slides.pictures import small_slide, tissue
 
 BICUBIC = InterpolationMode.BICUBIC

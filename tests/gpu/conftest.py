@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from slidelake.devices import side_stream
+from slidelake._util.devices import side_stream
 from tests.gpu.pretend import GPU, pretend_gpu
 
 

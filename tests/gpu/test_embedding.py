@@ -5,16 +5,16 @@ import pytest
 import torch
 
 from benchmarks.plain import cosines
-from slidelake.checkup.trials import try_training
-from slidelake.embedding.engine import Engine
-from slidelake.embedding.extractor import Extractor
-from slidelake.embedding.job import Job
-from slidelake.embedding.runner import Tuning
-from slidelake.embedding.self_check import check_fp8
 from slidelake.encoders.catalogue import ENCODERS
+from slidelake.encoders.extractor import Extractor
+from slidelake.encoders.inference.engine import Engine
+from slidelake.encoders.inference.fp8_check import check_fp8
+from slidelake.encoders.inference.job import Job
+from slidelake.encoders.inference.runner import Tuning
 from slidelake.encoders.record import Encoder
 from slidelake.encoders.weights import random_weights
 from slidelake.slides.recipe import choose_recipe
+from slidelake.workflows.doctor.trials import try_training
 from tests.slides.pictures import small_slide
 
 CPU = torch.device("cpu")
@@ -70,7 +70,7 @@ def slide(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr("slidelake.embedding.runner._LARGEST_GPU_BATCH", 4)
+    monkeypatch.setattr("slidelake.encoders.inference.runner._LARGEST_GPU_BATCH", 4)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from slidelake.bags.clusters import cluster_patients
-from slidelake.bags.pool import Pool
-from slidelake.devices import tf32
+from slidelake._util.devices import tf32
+from slidelake.training.bags.kmeans import cluster_patients
+from slidelake.training.bags.pool import Pool
 from slidelake.training.fits import train
 from slidelake.training.graphs import GraphedStep, recordable
 from slidelake.training.splits import Split

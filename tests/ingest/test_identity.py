@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slidelake.data.store.identity import Patients
+from slidelake.data.store.store import Store
+from slidelake.data.store.user_tables import read_user_tables
 from slidelake.errors import InputError, PartlyFailedError
-from slidelake.store.identity import Patients
-from slidelake.store.sheets import read_sheets
-from slidelake.store.store import Store
 from tests.slides.pictures import small_slide
 from tests.store.filling import add_labels, vectors_of, write_h5
 
@@ -212,7 +212,7 @@ def test_a_purged_patient_is_skipped_under_every_spelling(lake, tmp_path, bring)
     assert lake.sql("SELECT * EXCLUDE (cohort) FROM labels").to_arrow_table().to_pylist() == [
         {"patient": "1", "age": 10, "grade": "III"}
     ]
-    assert [sheet.rows.num_rows for sheet in read_sheets(Store(lake.uri), "labels")] == [1, 1]
+    assert [sheet.rows.num_rows for sheet in read_user_tables(Store(lake.uri), "labels")] == [1, 1]
 
 
 def test_an_empty_manifest_path_is_not_taken_for_none(lake, tmp_path):

@@ -2,10 +2,10 @@ import csv
 
 import pytest
 
+from slidelake.data.ingest.slide_table import change_slides
+from slidelake.data.store.identity import from_name
+from slidelake.data.store.store import Store
 from slidelake.errors import InputError
-from slidelake.ingest.catalogue import change_slides
-from slidelake.store.identity import from_name
-from slidelake.store.store import Store
 from tests.store.filling import add_labels
 
 

@@ -5,17 +5,16 @@ import dataclasses
 import numpy as np
 import pytest
 
+from slidelake.data.ingest.slide_table import read_slides
+from slidelake.data.store.store import Store
+from slidelake.data.store.user_tables import put_user_table, read_user_tables
 from slidelake.errors import InputError, PartlyFailedError
-from slidelake.ingest import labels
-from slidelake.ingest.catalogue import read_slides
-from slidelake.store.sheets import put_sheet, read_sheets
-from slidelake.store.store import Store
 from tests.slides.pictures import small_slide
 from tests.store.filling import add_labels, assert_holds, vectors_of, write_h5
 
 
 def tables(lake):
-    return {sheet.source: sheet.rows.to_pydict() for sheet in read_sheets(Store(lake.uri), "labels")}
+    return {sheet.source: sheet.rows.to_pydict() for sheet in read_user_tables(Store(lake.uri), "labels")}
 
 
 @pytest.fixture
@@ -64,8 +63,8 @@ def test_a_table_is_replaced_from_another_folder_when_asked(lake, attach):
 
 def test_a_table_of_unknown_origin_yields_only_to_one_that_has_all_its_rows(lake, attach):
     attach("first", "patient\tage\na\t50\n")
-    (sheet,) = read_sheets(store := Store(lake.uri), "labels")
-    put_sheet(store, dataclasses.replace(sheet, origin=None, keyed_by=None))
+    (sheet,) = read_user_tables(store := Store(lake.uri), "labels")
+    put_user_table(store, dataclasses.replace(sheet, origin=None, keyed_by=None))
     attach("other", "patient\tage\nb\t60\n")
     attach("first", "patient\tage\na\t51\nc\t70\n")
     assert {name: rows["age"] for name, rows in tables(lake).items()} == {
@@ -79,7 +78,7 @@ def test_a_table_is_not_stored_if_the_command_fails(lake, attach, monkeypatch):
         raise MemoryError
 
     attach("first", "patient\tage\na\t50\n")
-    monkeypatch.setattr(labels, "report_merge", fail)
+    monkeypatch.setattr("slidelake.data.ingest.add_labels.report_merge", fail)
     with pytest.raises(MemoryError):
         attach("first", "patient\tage\na\t51\n")
     assert tables(lake) == {"clinical.tsv": {"patient": ["a"], "age": [50]}}

@@ -9,13 +9,13 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from slidelake.bags.bag import Bag, Patches, join_slides
-from slidelake.bags.clusters import cluster_patients
-from slidelake.bags.noise import spawn
-from slidelake.bags.pool import Pool
+from slidelake.models.bag import Bag, Patches, join_slides
+from slidelake.models.noise import spawn
 from slidelake.tasks.classification import Classification
 from slidelake.tasks.regression import Regression
 from slidelake.tasks.survival import Survival
+from slidelake.training.bags.kmeans import cluster_patients
+from slidelake.training.bags.pool import Pool
 from slidelake.training.configuration import configure
 from slidelake.training.fits import train
 from slidelake.training.splits import Split

@@ -6,8 +6,8 @@ import safetensors.torch
 import torch
 from torch.testing import assert_close
 
-from slidelake.bags.bag import Patches
-from slidelake.models import parts
+from slidelake.models import aggregator
+from slidelake.models.bag import Patches
 from slidelake.models.network import MODELS
 from tests.models import cohorts
 from tests.models.cohorts import (
@@ -88,7 +88,7 @@ def test_running_in_parts_changes_nothing(settings, monkeypatch):
         return outputs, gradients, network.attention(bag)
 
     whole = results()
-    monkeypatch.setitem(parts.PATCHES_AT_ONCE, "cpu", 10)
+    monkeypatch.setitem(aggregator.PATCHES_AT_ONCE, "cpu", 10)
     assert_close(results(), whole)
 
 

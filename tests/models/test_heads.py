@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from slidelake.models.base import Dropout, Random
+from slidelake.models.aggregator import Dropout, Random
 from tests.models.cohorts import batch, network_of, random_patients
 
 

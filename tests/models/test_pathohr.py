@@ -8,8 +8,8 @@ from scipy.stats import kstest
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from slidelake.bags.bag import Bag, join_slides
-from slidelake.models import parts
+from slidelake.models import aggregator
+from slidelake.models.bag import Bag, join_slides
 from slidelake.models.multi_query import Block, MultiQuery
 from slidelake.models.positions import GRID, FuzzyPositions, z_order
 from slidelake.models.similarity import BipartiteMerge, SoftMerge
@@ -165,7 +165,7 @@ def test_training_on_a_large_bag_keeps_few_intermediate_values(monkeypatch):
         return sum(sizes)
 
     whole = kept()
-    monkeypatch.setitem(parts.PATCHES_AT_ONCE, "cpu", 20)
+    monkeypatch.setitem(aggregator.PATCHES_AT_ONCE, "cpu", 20)
     assert kept() < whole / 10
 
 
@@ -174,7 +174,7 @@ def test_training_on_a_large_bag_keeps_few_intermediate_values(monkeypatch):
 def test_fits_train_alike_in_parts_alone_or_stacked(folds, monkeypatch):
     cohort, settings = Cohort(planted().patients[:60], planted().rows[:60]), {"model": "pathohr", "epochs": 1}
     whole = fit(cohort, settings | {"learning_rate": 1e-3}, TASKS["regression"])[0]
-    monkeypatch.setitem(parts.PATCHES_AT_ONCE, "cpu", 24)
+    monkeypatch.setitem(aggregator.PATCHES_AT_ONCE, "cpu", 24)
     in_parts = fit(cohort, settings | {"learning_rate": 1e-3}, TASKS["regression"], folds)[0]
     np.testing.assert_allclose(in_parts.outputs, whole.outputs, atol=2e-4)
 

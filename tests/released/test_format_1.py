@@ -10,10 +10,10 @@ import lance
 import pytest
 
 import slidelake
-from slidelake.sql.bags import assemble_bags
-from slidelake.sql.freshness import study_states
-from slidelake.sql.session import Session
-from slidelake.store.store import Store
+from slidelake.data.sql.bag_rows import assemble_bags
+from slidelake.data.sql.session import Session
+from slidelake.data.sql.status import study_states
+from slidelake.data.store.store import Store
 
 ARCHIVE = Path(__file__).with_name("format-1.tar.xz")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from slidelake.data.store import leases
 from slidelake.errors import InputError, SlidelakeError
-from slidelake.store import leases
 from tests.store.filling import add_labels, fill, vectors_of
 
 PATIENTS = "SELECT cohort, patient, age FROM labels"

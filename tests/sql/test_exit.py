@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import slidelake
-from slidelake.store.vectors import VectorTable
+from slidelake.data.store.vectors import VectorTable
 from tests.store.filling import add_labels, fill, vectors_of
 
 # Enough threads to be in the middle of a scan at exit, even on a small machine.

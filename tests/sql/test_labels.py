@@ -11,21 +11,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slidelake
+from slidelake.data.ingest.slide_table import change_slides, from_name
+from slidelake.data.sql import label_view
+from slidelake.data.sql.merged_labels import Labels, report_merge
+from slidelake.data.sql.patients import select_patients
+from slidelake.data.sql.session import Session
+from slidelake.data.store.store import Store
+from slidelake.data.store.user_tables import StoredTable
 from slidelake.errors import InputError
-from slidelake.ingest.catalogue import change_slides, from_name
-from slidelake.sql import label_view
-from slidelake.sql.labels import Labels, report_merge
-from slidelake.sql.patients import select_patients
-from slidelake.sql.session import Session
-from slidelake.store.sheets import Sheet
-from slidelake.store.store import Store
-from slidelake.studies.population import call_population
-from slidelake.studies.study import load_study
+from slidelake.workflows.study.population import resolve_population
+from slidelake.workflows.study.study_file import load_study
 from tests.store.filling import add_labels, enter
 
 
 def sheet(source, patients, values, overrules=False, cohort="c"):
-    return Sheet(cohort, "labels", source, pa.table({"patient": list(patients), "v": values}), overrules)
+    return StoredTable(cohort, "labels", source, pa.table({"patient": list(patients), "v": values}), overrules)
 
 
 def merged(*sheets):
@@ -88,7 +88,7 @@ def test_one_row_corrects_a_table(lake, tmp_path, caplog):
     assert lake.sql("FROM disputes").fetchall() == []
     caplog.clear()
     store = Store(lake.uri)
-    other = Sheet("c", "labels", "other.csv", pa.table({"patient": ["a", "b"], "ER": ["+", "+"]}))
+    other = StoredTable("c", "labels", "other.csv", pa.table({"patient": ["a", "b"], "ER": ["+", "+"]}))
     assert report_merge(store, other) == {"er": 1}
     assert "er: 1 patient (a has -, not +)" in caplog.text
     assert "er: 1 patient (b has +, -)" in caplog.text
@@ -172,7 +172,7 @@ def grouped(lake, columns, group_by):
     patients = f"SELECT {columns}, score AS target FROM labels"
     settings = {"name": "s", "patients": patients, "task": {"kind": "regression"}, "grid": {"extractor": "e"}}
     study = load_study(settings | {"group_by": group_by})
-    return call_population(Session(Store(lake.uri)), study, next(iter(study.populations)))
+    return resolve_population(Session(Store(lake.uri)), study, next(iter(study.populations)))
 
 
 def test_a_dispute_on_the_tumours_site_does_not_bear_on_groups_by_the_slides_site(lake, tmp_path):

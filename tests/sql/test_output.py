@@ -7,8 +7,8 @@ import threading
 import pyarrow.parquet as pq
 import pytest
 
-from slidelake.sql.session import Session
-from slidelake.store.vectors import VectorTable
+from slidelake.data.sql.session import Session
+from slidelake.data.store.vectors import VectorTable
 from tests.store.filling import fill, vectors_of
 
 ODD = "SELECT '=1+1' AS a, -2.5 AS b, 'nan'::DOUBLE AS c, NULL AS d, DATE '2020-01-02' AS e, 'x,\"' || chr(27) AS f"

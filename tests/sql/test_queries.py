@@ -7,11 +7,11 @@ import pyarrow as pa
 import pytest
 
 import slidelake
+from slidelake.data.sql.named_queries import queries
+from slidelake.data.store import runs
+from slidelake.data.store.patch_clusters import write_clusters
+from slidelake.data.store.store import revision_of
 from slidelake.errors import InputError
-from slidelake.sql.library import queries
-from slidelake.store import runs
-from slidelake.store.clusters import write_clusters
-from slidelake.store.store import revision_of
 from tests.store.filling import add_labels, enter, fill
 
 VECTORS = {"p1_a": [[0, 0], [2, 0], [4, 0]], "p1_b": [[6, 4]], "p2_a": [[2, 1]], "p2_n": [[2, -3]], "p3_a": [[2, 0.5]]}
@@ -22,8 +22,8 @@ def add_run(store, run, day, predictions, metrics):
     named = {"run": run, "study": "s", "population": "all", "split": "test", "cohort": "c", "model": "m"}
     guesses = [dict(zip(["configuration", "patient", "target", "prediction"], it, strict=True)) for it in predictions]
     scores = [dict(zip(["configuration", "metric", "scope", "value"], it, strict=True)) for it in metrics]
-    rolls = {"test": {"left_out": {"no target": [["c", f"{run} one"]]}}, "away": {"left_out": {}}}
-    record = {"main_metric": "r", "populations": {'all "of" them': {"rolls": rolls}}}
+    patient_sets = {"test": {"left_out": {"no target": [["c", f"{run} one"]]}}, "away": {"left_out": {}}}
+    record = {"main_metric": "r", "populations": {'all "of" them': {"rolls": patient_sets}}}
     record["study"] = {"task": {"kind": "regression"}}
     runs.commit_run(
         store,

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import slidelake
+from slidelake.data.sql import stream
 from slidelake.errors import InputError
-from slidelake.sql import stream
 from tests.store.filling import add_labels, enter, fill, vectors_of, write_h5
 
 NAMES = ["p1", "p2", "o'brien", 'a"b', "x); DROP TABLE slides; --", "é%\\n"]

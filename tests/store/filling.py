@@ -5,9 +5,9 @@ import zlib
 import h5py
 import numpy as np
 
-from slidelake.ingest.catalogue import change_slides
-from slidelake.store.store import Store, StoredExtractor, revision_of
-from slidelake.store.vectors import as_matrix, slide_rows
+from slidelake.data.ingest.slide_table import change_slides
+from slidelake.data.store.store import Store, StoredExtractor, revision_of
+from slidelake.data.store.vectors import as_matrix, slide_rows
 
 DIM = 8
 METHOD = {"method": {"mpp": 0.5, "patch_px": 224}, "extractor": {"encoder": {"name": "net"}}}

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from slidelake.data.store.store import Store
+from slidelake.data.store.user_tables import read_user_tables
 from slidelake.demo.synthetic import write_slide
 from slidelake.errors import InputError
-from slidelake.store.sheets import read_sheets
-from slidelake.store.store import Store
 from tests.store.filling import add_labels, fill, rows_of, vectors_of, write_h5
 
 PATIENTS = [f"patient{number}" for number in range(5)]
@@ -225,7 +225,7 @@ class Commands:
             expected.add(("c", name, slide.patient, *self.model.labels(slide.patient)))
         query = "SELECT cohort, slide, patient, age, grade FROM slides LEFT JOIN labels USING (cohort, patient)"
         assert sorted(self.lake.sql(query).fetchall()) == sorted(expected)
-        sheets = [sheet for sheet in read_sheets(Store(self.lake.uri), "labels") if sheet.cohort == "c"]
+        sheets = [sheet for sheet in read_user_tables(Store(self.lake.uri), "labels") if sheet.cohort == "c"]
         stored = {name for sheet in sheets for name in sheet.rows.column(0).to_pylist()}
         assert stored == self.model.tables["patient"].keys() | self.model.tables["slide"].keys()
 

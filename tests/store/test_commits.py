@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import slidelake
+from slidelake.data.store.history import former_slides
+from slidelake.data.store.store import Store, StoredExtractor
+from slidelake.data.store.table import Table
 from slidelake.errors import InputError
-from slidelake.store.history import former_slides
-from slidelake.store.store import Store, StoredExtractor
-from slidelake.store.table import Table
 from tests.store.filling import DIM, METHOD, assert_holds, enter, fill, race, rows_of, stored, vectors_of
 
 
@@ -45,10 +45,10 @@ def test_a_commit_planned_on_an_old_version_is_planned_again(lake):
     enter(store, ["p2_a"])
     plans = []
 
-    def rival_wins_once(ledger):
+    def rival_wins_once(slide_index):
         if not plans:
             fill(lake.uri, {"p2_a": vectors_of("rival", 9)})
-        plans.append(("c", "p2_a") in ledger)
+        plans.append(("c", "p2_a") in slide_index)
         return True
 
     table.commit([table.stage([rows_of("p2_a", vectors_of("p2_a"))])], only_if=rival_wins_once)

@@ -6,15 +6,15 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from slidelake.cluster.session import Resources
+from slidelake.data.store import search, upkeep
+from slidelake.data.store.purged import Purged
+from slidelake.data.store.store import Store
+from slidelake.data.store.user_tables import read_user_tables
+from slidelake.data.store.vectors import VectorTable
 from slidelake.errors import InputError, SlidelakeError
-from slidelake.store import search, upkeep
-from slidelake.store.purged import Purged
-from slidelake.store.sheets import read_sheets
-from slidelake.store.store import Store
-from slidelake.store.vectors import VectorTable
-from slidelake.studies.run import run_study
-from slidelake.studies.study import load_study
+from slidelake.runtime.connection import Resources
+from slidelake.workflows.study.run_study import run_study
+from slidelake.workflows.study.study_file import load_study
 from tests.store.filling import add_labels, assert_holds, enter, fill, rows_of, vectors_of, write_h5
 
 GONE = "WITHDRAWN7"
@@ -50,7 +50,7 @@ def test_a_purge_leaves_no_trace_in_any_file(lake, tmp_path, monkeypatch, gather
     lake.remove("c", patients=[GONE], purge=True)
     assert traces(lake, *needles) == []
     assert not [file for file in index.rglob("*") if file.is_file()]
-    assert [sheet.rows["patient"].to_pylist() for sheet in read_sheets(store, "labels")] == [["p1"]]
+    assert [sheet.rows["patient"].to_pylist() for sheet in read_user_tables(store, "labels")] == [["p1"]]
     table.commit([live])
     assert_holds(lake, slides)
     assert lake.check() == []

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 import slidelake
+from slidelake.data.store import search
 from slidelake.errors import InputError
-from slidelake.store import search
 from tests.store.filling import add_labels, enter, fill, vectors_of, write_h5
 
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 import slidelake
+from slidelake.data.store.store import Store
 from slidelake.errors import InputError, SlidelakeError
-from slidelake.store.store import Store
 from tests.store.filling import add_labels, assert_holds, fill, vectors_of
 
 SLIDES = ["p1_a", "p1_b", "p2_a"]

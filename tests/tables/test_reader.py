@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slidelake.data.tables.reader import read_table
 from slidelake.errors import InputError
-from slidelake.tables.reader import read_table
 
 PLAIN = "id,site,score\n007,Köln,1.5\n010,Besançon,\n120,São Paulo,-20.25\n"
 EXPECTED = {"id": ["007", "010", "120"], "site": ["Köln", "Besançon", "São Paulo"], "score": [1.5, None, -20.25]}

@@ -7,9 +7,9 @@ from scipy import special, stats
 from sklearn import metrics
 
 from slidelake.errors import InputError
-from slidelake.tasks.base import ensemble
 from slidelake.tasks.regression import Regression, direction, threshold_name
-from tests.evaluation.resamples import resampled
+from slidelake.tasks.task import ensemble
+from tests.metrics.resamples import resampled
 from tests.tasks.common import assert_constant_is_best, decoded, loss_of, metrics_of
 
 RNG = np.random.default_rng(0)

@@ -16,7 +16,7 @@ from sksurv.util import Surv
 from slidelake.errors import InputError
 from slidelake.tasks.classification import Classification
 from slidelake.tasks.survival import Survival
-from tests.evaluation.resamples import censored_just_later
+from tests.metrics.resamples import censored_just_later
 from tests.models import cohorts
 from tests.tasks.common import assert_constant_is_best, decoded, loss_of, metrics_of
 

@@ -11,12 +11,12 @@ import pytest
 import requests
 
 import slidelake
-from slidelake.prediction.model import Model
-from slidelake.settings import digest
-from tests.cluster.processes import Tree, free_port
-from tests.cluster.relay import relay
-from tests.prediction.cohort import write_features
+from slidelake._util.settings import digest
+from slidelake.workflows.predict.saved_model import Model
+from tests.predict.cohort import write_features
 from tests.released.test_format_1 import ARCHIVE
+from tests.runtime.processes import Tree, free_port
+from tests.runtime.relay import relay
 
 PATIENTS = [f"Quux{number:02}" for number in range(20)]
 SECRETS = re.compile(rb"quux|zork", re.IGNORECASE)

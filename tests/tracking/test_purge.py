@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from tests.studies.cohorts import add_cohort
+from tests.study.cohorts import add_cohort
 
 
 def holders(lake, text):

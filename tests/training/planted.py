@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from slidelake.bags.bag import Patches
-from slidelake.bags.pool import Pool
+from slidelake.models.bag import Patches
+from slidelake.training.bags.pool import Pool
 
 
 def planted_patients(count, *, dim=8, most=24, seed=0):

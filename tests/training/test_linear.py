@@ -6,7 +6,7 @@ from sklearn.preprocessing import scale
 
 from slidelake.tasks.classification import Classification
 from slidelake.tasks.regression import Regression
-from slidelake.training import linear
+from slidelake.training import linear_head
 
 RANDOM = np.random.default_rng(0)
 FEATURES = scale(RANDOM.normal(size=(60, 90)))
@@ -16,13 +16,13 @@ RIDGE = Regression(loss="unbounded_mse")
 
 def fit(encoded, task, features=FEATURES):
     thirds = np.split(np.arange(60), 3)
-    weight, bias, held_out = linear.fit_head(torch.from_numpy(features), encoded, np.arange(60), task, thirds)
+    weight, bias, held_out = linear_head.fit_head(torch.from_numpy(features), encoded, np.arange(60), task, thirds)
     return features @ weight.numpy().T + bias.numpy(), np.concatenate(held_out)
 
 
 @pytest.fixture
 def one_strength(monkeypatch):
-    monkeypatch.setattr(linear, "_STRENGTHS", np.array([0.1]))
+    monkeypatch.setattr(linear_head, "_STRENGTHS", np.array([0.1]))
 
 
 def test_regression_is_scikit_learns_ridge(one_strength):

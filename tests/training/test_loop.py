@@ -7,8 +7,8 @@ import pytest
 import torch
 from scipy.special import expit
 
-from slidelake import onednn
-from slidelake.bags.bag import Bag
+from slidelake._util import onednn
+from slidelake.models.bag import Bag
 from slidelake.tasks.classification import Classification
 from slidelake.tasks.regression import Regression
 from slidelake.training import loop
@@ -50,8 +50,8 @@ def test_the_loop_is_pytorchs_adamw_with_its_one_cycle_schedule():
     encoded = np.column_stack([SHARES, np.ones(41)])
     phase, _ = supervised_phase(stack, pool, [Split(0, 0, only, only, only, only)], settings, TASK, TARGETS, [encoded])
     scores = iter(range(0, -40, -1))
-    phase = replace(phase, judge=lambda: torch.tensor([float(next(scores))]))
-    loop.descend(stack, pool, [loop.Course(only, 0, 0)], phase, loop.Peers(), lambda: None)
+    phase = replace(phase, validate=lambda: torch.tensor([float(next(scores))]))
+    loop.train_epochs(stack, pool, [loop.FitPlan(only, 0, 0)], phase, loop.Peers(), lambda: None)
 
     optimiser = torch.optim.AdamW(network.parameters(), betas=(0.95, 0.99), eps=1e-5, weight_decay=0.01)
     # PyTorch ends each phase one step before its share of the total.

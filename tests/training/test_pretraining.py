@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from slidelake.bags.bag import Bag, Patches
+from slidelake.models.bag import Bag, Patches
 from slidelake.training.pretraining import effective_rank, half, info_nce
 from tests.models.cohorts import TASKS, VMAP_FALLBACK, Cohort, fit, planted, score
 from tests.models.threads import one_thread  # noqa: F401

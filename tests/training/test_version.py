@@ -33,8 +33,9 @@ def outputs_of(case):
     whole = cohorts.planted()
     cohort = cohorts.Cohort(whole.patients[:60], whole.rows[:60])
     (fit,) = cohorts.fit(cohort, {"epochs": 2, "batch_size": 8} | settings, task)
-    outputs = np.concatenate([fit.outputs[-3:, -1], fit.impartial[:2, -1]])
-    return outputs - outputs.mean() if task.loss == "cox" else outputs  # only rounding decides a Cox model's offset
+    if task.loss == "cox":  # only rounding decides its offset, in each epoch
+        return np.diff(fit.outputs[-5:, 0])
+    return np.concatenate([fit.outputs[-3:, -1], fit.impartial[:2, -1]])
 
 
 @cohorts.VMAP_FALLBACK

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 
 import slidelake
-from slidelake.cli import doctor, filling, modelling, querying, submit, upkeep
+from slidelake.cli import filling, maintenance, modelling, querying, submit
 from slidelake.errors import InputError, SlidelakeError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for commands in (filling, querying, modelling, submit, upkeep, doctor):
+for commands in (filling, querying, modelling, submit, maintenance):
     app.add_typer(commands.app)
 
 Option = typer.Option
@@ -47,7 +47,7 @@ def options(
     For research, not diagnosis. Start with `slidelake demo`.
     """
     if scratch and context.invoked_subcommand != "submit":  # a job's is on the cluster
-        from slidelake.cluster.session import use_scratch
+        from slidelake.runtime.connection import use_scratch
 
         use_scratch(scratch)
     resources = {"cpus": cpus, "gpus": gpus, "autoscale": autoscale, "memory_gb": memory, "ray": not no_ray}
@@ -56,7 +56,7 @@ def options(
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from slidelake.console import stderr
+        from slidelake._util.console import stderr
 
         stderr.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
 

@@ -19,7 +19,7 @@ PatientRegex = Annotated[
     str | None, typer.Option(help="Finds the patient in a slide's name: its first group, or all of it.")
 ]
 Recipe = Annotated[str | None, typer.Option(help="A preset and changes to it, such as hrd-paper,overlap=0.5.")]
-Sheet = Annotated[str | None, typer.Option(help="Of a workbook; by default the first.")]
+StoredTable = Annotated[str | None, typer.Option(help="Of a workbook; by default the first.")]
 Weights = Annotated[str | None, typer.Option(metavar="FILE", help="The encoder's checkpoint, in place of the hub's.")]
 
 

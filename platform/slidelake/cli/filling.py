@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Context, Option
 
-from slidelake.cli.common import Cohort, Encoding, Extractor, Mpp, PatientRegex, Recipe, Sheet, Weights, open_lake
+from slidelake.cli.common import Cohort, Encoding, Extractor, Mpp, PatientRegex, Recipe, StoredTable, Weights, open_lake
 from slidelake.cli.output import write
 from slidelake.errors import InputError
 
@@ -27,7 +27,7 @@ def add_slides(
     paths: Paths,
     patient_regex: PatientRegex = None,
     mpp: Mpp = None,
-    sheet: Sheet = None,
+    sheet: StoredTable = None,
     encoding: Encoding = None,
     replace: Replace = False,
     read_whole: Annotated[
@@ -53,7 +53,7 @@ def add_labels(
     cohort: Cohort,
     file: str,
     id: Annotated[str | None, Option(metavar="COLUMN", help="The column that names the patient.")] = None,
-    sheet: Sheet = None,
+    sheet: StoredTable = None,
     name: Annotated[str | None, Option("--as", help="The table's name; by default its file's.")] = None,
     encoding: Encoding = None,
     replace: Annotated[bool, Option("--replace", help="Replace a table of this name from another folder.")] = False,
@@ -164,7 +164,7 @@ def import_features(
     manifest: Annotated[
         str | None, Option(metavar="FILE", help="A table of files and patients, such as STAMP's slide table.")
     ] = None,
-    sheet: Sheet = None,
+    sheet: StoredTable = None,
     encoding: Encoding = None,
     mpp: Mpp = None,
     patch_um: Annotated[

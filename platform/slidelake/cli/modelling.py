@@ -101,7 +101,7 @@ def predict(
 @app.command()
 def ui(context: Context, port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
     """Serve the MLflow UI, to this machine alone."""
-    from slidelake import remote
+    from slidelake._util import remote
     from slidelake.tracking.database import follow_lake
     from slidelake.tracking.server import Server
     from slidelake.tracking.view import view_link

@@ -40,9 +40,9 @@ def write(result: Any, format: Format | None = None, out: Path | None = None) ->
     """`result` is an Arrow table or a DuckDB relation, which is streamed."""
     import pyarrow as pa
 
-    from slidelake.outputs import replacing
-    from slidelake.sql.failure import sql_errors
-    from slidelake.sql.printable import printable
+    from slidelake._util.outputs import replacing
+    from slidelake.data.sql.failure import sql_errors
+    from slidelake.data.sql.printable import printable
 
     format = format or (Format.__members__.get(out.suffix[1:].lower(), Format.csv) if out else Format.table)
     if format == Format.parquet and not out and sys.stdout.isatty():
@@ -73,7 +73,7 @@ def _standard_output() -> Iterator[Any]:
 
 
 def _batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
-    from slidelake.sql.failure import failure
+    from slidelake.data.sql.failure import failure
 
     try:
         yield from reader
@@ -94,7 +94,7 @@ def _write_parquet(schema: pa.Schema, batches: Iterator[pa.RecordBatch], file: A
 
 
 def _write(schema: pa.Schema, batches: Iterator[pa.RecordBatch], format: Format, file: Any) -> None:
-    from slidelake.outputs import write_csv
+    from slidelake._util.outputs import write_csv
 
     rows = (row for batch in batches for row in zip(*(column.to_pylist() for column in batch.columns), strict=True))
     if format == Format.parquet:

@@ -41,7 +41,7 @@ def query(
 ) -> None:
     """Run a named query or a .sql file; alone, list them."""
     if name is None:
-        from slidelake.sql.library import queries
+        from slidelake.data.sql.named_queries import queries
 
         for named in queries().values():
             parameters = (f"{key}=…" if default is None else f"[{key}=…]" for key, default in named.parameters.items())

@@ -29,7 +29,7 @@ def submit(
     ] = None,
 ) -> None:
     """Run a study, or any other command, as a job on the cluster whose dashboard is at --address."""
-    from slidelake.cluster.submit import Jobs
+    from slidelake.runtime.jobs_api import Jobs
     from slidelake.tracking.server import IN_TEMPORARY_FOLDER, require_lasting
 
     if tracking_uri and urllib.parse.urlsplit(tracking_uri).password:
@@ -55,7 +55,7 @@ def submit(
 
 
 def _global_options(given: dict[str, Any]) -> list[str]:
-    from slidelake import remote
+    from slidelake._util import remote
 
     valued = [f"{option}={given[name]}" for name, option in _FORWARDED.items() if given[name] is not None]
     switches = ["--autoscale"] * given["autoscale"] + ["--no-ray"] * (not given["ray"])
@@ -77,9 +77,9 @@ def _with_study(command: list[str]) -> tuple[list[str], dict[Path, Path]]:
 
 def _named_by(study: Path) -> list[Path]:
     """Encoder records and weights that are named by relative paths. Full paths are the cluster's."""
+    from slidelake._util.settings import read_yaml
     from slidelake.encoders.record import Encoder
-    from slidelake.settings import read_yaml
-    from slidelake.studies.study import Study
+    from slidelake.workflows.study.study_file import Study
 
     def beside(owner: Path, name: str | Path | None) -> list[Path]:
         if not name or Path(name).expanduser().is_absolute():

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from slidelake.console import log
+from slidelake._util.console import log
+from slidelake._util.outputs import replacing
 from slidelake.demo.synthetic import draw_slide, write_slide
 from slidelake.errors import InputError
 from slidelake.lake import Lake
-from slidelake.outputs import replacing
 
 _PATIENTS, _SIDE, _NEW_SIDE, _NEW_SHARE = 40, 1536, 3584, 0.4
 _MARK = ".slidelake-demo"

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from slidelake._util.settings import read_yaml
 from slidelake.encoders.record import Encoder
 from slidelake.errors import InputError, unknown
-from slidelake.settings import read_yaml
 
 TIMM_PREFIX = "timm:"
 

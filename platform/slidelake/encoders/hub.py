@@ -5,7 +5,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from slidelake.console import log
+from slidelake._util.console import log
 from slidelake.encoders.record import Encoder
 from slidelake.errors import InputError, SlidelakeError
 

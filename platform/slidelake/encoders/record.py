@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat
 
-from slidelake.settings import Settings
+from slidelake._util.settings import Settings
 
 Pixels = Annotated[int, Field(ge=16, le=2048)]
 

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import Field
 from torch import nn
 
-from slidelake.bags.bag import Bag
-from slidelake.models.base import Aggregator, Dropout, Pooled, masked_softmax, weighted_sum
-from slidelake.settings import Settings
+from slidelake._util.settings import Settings
+from slidelake.models.aggregator import Aggregator, Dropout, Pooled, masked_softmax, weighted_sum
+from slidelake.models.bag import Bag
 
 
 class AttMIL(Aggregator):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from slidelake.bags.bag import Bag
-from slidelake.models.base import Aggregator, Pooled, weighted_sum
+from slidelake.models.aggregator import Aggregator, Pooled, weighted_sum
+from slidelake.models.bag import Bag
 
 
 class Mean(Aggregator):

@@ -11,13 +11,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from slidelake.bags.bag import Bag
-from slidelake.models.base import weighted_sum
+from slidelake._util.settings import Settings
+from slidelake.models.aggregator import in_parts, weighted_sum
+from slidelake.models.bag import Bag
 from slidelake.models.multi_query import HEADS, Block, Mix
-from slidelake.models.parts import in_parts
 from slidelake.models.positions import FuzzyPositions, flat_rows, take, z_order
 from slidelake.models.similarity import BipartiteMerge, Merged, Similarity, SoftMerge, pair_means
-from slidelake.settings import Settings
 
 # Enough to give padding no attention. In a window of nothing else, a huge one could overflow a fused kernel's gradient.
 _PADDING_BIAS = -1e4

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slidelake.bags.bag import Bag
+from slidelake.models.aggregator import Aggregator, Random
 from slidelake.models.attmil import AttMIL
-from slidelake.models.base import Aggregator, Random
+from slidelake.models.bag import Bag
 from slidelake.models.linear import Mean
 from slidelake.models.merging import Encoded, Merging, MergingEncoder
 from slidelake.models.pathohr import PathoHR

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from slidelake.bags.bag import Bag
-from slidelake.bags.noise import uniform
-from slidelake.models.base import Random
+from slidelake.models.aggregator import Random
+from slidelake.models.bag import Bag
+from slidelake.models.noise import uniform
 
 GRID = 32
 _Z_BITS = 12

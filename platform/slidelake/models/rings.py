@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from slidelake.bags.noise import uniform
+from slidelake.models.noise import uniform
 
 _BEST_PER_RING = (4, 2, 1)
 _DRAWN_PER_RING = 4

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from slidelake.models.base import masked_softmax, weighted_sum
+from slidelake.models.aggregator import masked_softmax, weighted_sum
 
 Similarity = Literal["pooled", "euclidean", "cosine", "attention", "semantic", "tome"]
 

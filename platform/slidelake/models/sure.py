@@ -7,11 +7,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from slidelake.bags.bag import Bag
-from slidelake.models.base import Aggregator, Pooled, Random, masked_softmax, normalised
+from slidelake._util.settings import Settings
+from slidelake.models.aggregator import Aggregator, Pooled, Random, masked_softmax, normalised
+from slidelake.models.bag import Bag
 from slidelake.models.positions import flat_rows, take, z_order
 from slidelake.models.rings import Chosen, RandomRings, Rings, TopRings
-from slidelake.settings import Settings
 
 _HEAD_WIDTH = 64
 

@@ -5,11 +5,10 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from torch import Tensor, nn
 
-from slidelake.bags.bag import Bag
-from slidelake.bags.noise import spawn
-from slidelake.models.base import Aggregator, Dropout, Pooled, masked_softmax, normalised, weighted_sum
-from slidelake.models.parts import in_parts
-from slidelake.settings import Settings
+from slidelake._util.settings import Settings
+from slidelake.models.aggregator import Aggregator, Dropout, Pooled, in_parts, masked_softmax, normalised, weighted_sum
+from slidelake.models.bag import Bag
+from slidelake.models.noise import spawn
 
 _PATCH_STREAM = 9
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from slidelake.evaluation import weighted
 from slidelake.reports import figures
-from slidelake.reports.page import number
+from slidelake.reports.html import number
 from slidelake.reports.results import Results, Setting, estimate
+from slidelake.tasks.metrics import weighted
 from slidelake.training.configuration import without_upsampling
 
 Block = str | dict[str, Any]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from slidelake import remote
+from slidelake._util import remote
 from slidelake.errors import SlideError
 from slidelake.slides import files
 from slidelake.slides.slide import Slide, open_slide

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from slidelake.evaluation import censored
-from slidelake.reports.page import inline
+from slidelake.reports.html import inline
+from slidelake.tasks.metrics import censored
 
 Painter = Callable[[Axes], None]
 Ranking = tuple[np.ndarray, np.ndarray, np.ndarray]

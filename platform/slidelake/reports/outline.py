@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from slidelake.sql.trees import columns_in, parse, walk
+from slidelake.data.sql.syntax import columns_in, parse, walk
 
 _TARGETS = {"target", "time", "event"}
 
@@ -23,8 +23,8 @@ def outlines(record: Mapping[str, Any], population: str) -> dict[str, Outline]:
     queries = {"test": own, **study["external"]}
     hidden = {"cohort", "patient", *(name.casefold() for _, name in record["patients"])}  # a column may be a patient's
     found, start = {}, 0
-    for split, roll in described["rolls"].items():
-        patients = described["patients"][start : start + roll["patients"]]
+    for split, patient_set in described["rolls"].items():
+        patients = described["patients"][start : start + patient_set["patients"]]
         start += len(patients)
         found[split] = Outline(dict(Counter(cohort for cohort, _ in patients)), *_columns(queries[split], hidden))
     return found

@@ -9,11 +9,11 @@ from typing import Any
 import loky
 import numpy as np
 
-from slidelake import remote
-from slidelake.console import log, progress
+from slidelake._util import remote
+from slidelake._util.console import log, progress
+from slidelake._util.outputs import replacing
+from slidelake.data.ingest.slide_table import SlideRow
 from slidelake.errors import SlideError, counted, refuse
-from slidelake.ingest.catalogue import SlideRow
-from slidelake.outputs import replacing
 from slidelake.slides.recipe import Tiling
 
 _SAMPLED_PATCHES = 64
@@ -51,8 +51,8 @@ def preview(slides: Sequence[SlideRow], tiling: Tiling, folder: Path) -> dict[st
 
 def _draw(uri: str, mpp: float, tiling: Tiling, picture: Path) -> dict[str, Any]:
     """Returns the slide's columns of `embedded`. Its blur and damage are estimated from a sample of its patches."""
-    from slidelake.slides.picture import draw_plan
     from slidelake.slides.plan import PatchReader, plan_patches
+    from slidelake.slides.preview_picture import draw_plan
     from slidelake.slides.slide import open_slide
 
     with ThreadPoolExecutor() as pool, remote.local_copy(uri) as path, open_slide(path) as slide:

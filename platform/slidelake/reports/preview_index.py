@@ -8,11 +8,11 @@ import duckdb
 import pyarrow as pa
 from PIL import Image
 
-from slidelake.ingest.catalogue import SlideRow
-from slidelake.outputs import replacing
-from slidelake.reports.page import inline_picture, render
-from slidelake.sql.library import find_query
-from slidelake.store.schemas import FAILURES, PATCHES, SLIDES
+from slidelake._util.outputs import replacing
+from slidelake.data.ingest.slide_table import SlideRow
+from slidelake.data.sql.named_queries import find_query
+from slidelake.data.store.schemas import FAILURES, PATCHES, SLIDES
+from slidelake.reports.html import inline_picture, render
 
 _THUMBNAILS = 300  # they are inside the page, so the other slides get only a link
 _THUMBNAIL_PX = (320, 220)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from slidelake.reports.page import number
-from slidelake.store.runs import Run
-from slidelake.store.store import Store
+from slidelake.data.store.runs import Run
+from slidelake.data.store.store import Store
+from slidelake.reports.html import number
 
 
 class Setting(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import xxhash
 
-from slidelake import remote
+from slidelake._util import remote
 from slidelake.errors import SlideError
 
 _SAMPLES, _SAMPLE_BYTES = 16, 16_384

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from slidelake import remote
+from slidelake._util import remote
 from slidelake.slides import files
 from slidelake.slides.names import FEATURE_SUFFIXES, PICTURE_SUFFIXES, SLIDE_SUFFIXES, UNREAD_FORMATS, slide_name
 

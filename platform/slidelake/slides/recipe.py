@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from slidelake._util.settings import Settings
 from slidelake.errors import unknown
-from slidelake.settings import Settings
 
 
 class Tiling(Settings):

@@ -10,8 +10,8 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from slidelake.errors import InputError, counted, some
-from slidelake.evaluation import decisions, folds, weighted
-from slidelake.tasks.base import Array, Calibration, Columns, Labelled, Task, column, folds_of
+from slidelake.tasks.metrics import decisions, folds, weighted
+from slidelake.tasks.task import Array, Calibration, Columns, Labelled, Task, column, folds_of
 
 MAX_CLASSES = 100
 _NO_AND_YES = {("0", "1"), ("false", "true")}  # numbers and truth values that a query has made text

@@ -12,9 +12,9 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from slidelake.errors import InputError
-from slidelake.evaluation import censored
-from slidelake.tasks.base import Array, Calibration, Columns
 from slidelake.tasks.classification import Classification
+from slidelake.tasks.metrics import censored
+from slidelake.tasks.task import Array, Calibration, Columns
 
 CLASSES = ("no_event", "event")
 _STEPS = 50

@@ -9,8 +9,8 @@ from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from slidelake.errors import InputError
-from slidelake.evaluation import bounds, decisions, folds, weighted
-from slidelake.tasks.base import (
+from slidelake.tasks.metrics import bounds, decisions, folds, weighted
+from slidelake.tasks.task import (
     Array,
     Bounds,
     Calibration,

@@ -10,8 +10,10 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
 from slidelake.errors import InputError, counted, some
-from slidelake.evaluation import censored, folds, weighted
-from slidelake.tasks.base import (
+from slidelake.tasks.classification import Classification
+from slidelake.tasks.horizon import CLASSES, Horizon
+from slidelake.tasks.metrics import censored, folds, weighted
+from slidelake.tasks.task import (
     Array,
     Calibration,
     Columns,
@@ -23,8 +25,6 @@ from slidelake.tasks.base import (
     numbers,
     quantile_groups,
 )
-from slidelake.tasks.classification import Classification
-from slidelake.tasks.horizon import CLASSES, Horizon
 
 _FEWEST_EVENTS = 5
 _CENSORED_WORDS = re.compile(r"^(0|no?t?|false)\b|alive|living|free|censor", re.IGNORECASE)

@@ -1,9 +1,13 @@
 """Calls to MLflow, made safe for several processes that log one study at once."""
 
+import fcntl
 import logging
+import tempfile
+import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import mlflow
@@ -11,6 +15,7 @@ import sqlalchemy.exc
 from mlflow.entities import ViewType
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
+from slidelake._util.outputs import file_name
 from slidelake.errors import SlidelakeError
 from slidelake.tracking import database
 from slidelake.tracking.server import Server
@@ -74,3 +79,32 @@ def runs_tagged(
         yield from page
         if not (token := page.token):
             return
+
+
+@contextmanager
+def new_attempt() -> Iterator[str]:
+    """Yield a name for an attempt at logging, by which `was_cut_short` can tell whether it is still going on.
+
+    MLflow shows an abandoned run as running. So an attempt tags its runs with this name, and holds a lock on a file of
+    that name, which the system lets go however the process ends. The file stays behind if the attempt fails.
+    """
+    name = uuid.uuid4().hex
+    with _lock_file(name).open("x") as file:
+        with suppress(OSError):  # where files cannot be locked, `was_cut_short` cannot lock it either
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield name
+        _lock_file(name).unlink(missing_ok=True)
+
+
+def was_cut_short(name: str) -> bool:
+    """False also where there is no telling, as for an attempt on another machine."""
+    try:
+        with _lock_file(name).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def _lock_file(name: str) -> Path:
+    return Path(tempfile.gettempdir(), f"slidelake-logging-{file_name(name)}.lock")

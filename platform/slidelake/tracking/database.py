@@ -7,8 +7,8 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from slidelake._util.settings import digest
 from slidelake.errors import SlidelakeError
-from slidelake.settings import digest
 
 _FILE = "mlflow.db"
 _PLACES = {

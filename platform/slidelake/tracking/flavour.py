@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from slidelake.cluster.session import Resources
-from slidelake.prediction.model import Model
-from slidelake.prediction.predict import Options, predict_files
+from slidelake.runtime.connection import Resources
+from slidelake.workflows.predict.predict_slides import Options, predict_files
+from slidelake.workflows.predict.saved_model import Model
 
 
 class Predictor:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from slidelake.settings import digest
+from slidelake._util.settings import digest
 
 Measure = tuple[str, str]
 """A split and a metric."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Self
 
-from slidelake import remote
+from slidelake._util import remote
 from slidelake.errors import InputError, SlidelakeError
 from slidelake.tracking import database
 

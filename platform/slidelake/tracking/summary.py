@@ -7,8 +7,8 @@ because a query may list patients.
 from collections.abc import Mapping
 from typing import Any
 
+from slidelake.data.store.runs import Run
 from slidelake.reports.outline import outlines
-from slidelake.store.runs import Run
 
 _OF_RUN = ("code_version", "snapshot", "main_metric", "fits")
 _OF_STUDY = (
@@ -29,15 +29,17 @@ def run_summary(run: Run) -> dict[str, Any]:
 
 def _population(record: Mapping[str, Any], population: str) -> dict[str, Any]:
     described, queries = record["populations"][population], outlines(record, population)
-    rolls = {
-        name: _only(roll, ("patients", "targets")) | queries[name]._asdict() | {"left_out": _counts(roll["left_out"])}
-        for name, roll in described["rolls"].items()
+    patient_sets = {
+        name: _only(patient_set, ("patients", "targets"))
+        | queries[name]._asdict()
+        | {"left_out": _counts(patient_set["left_out"])}
+        for name, patient_set in described["rolls"].items()
     }
     splits = [
         _only(split, ("seed", "fold")) | _counts(_only(split, ("train", "validation", "test")))
         for split in described["splits"]
     ]
-    return _only(described, _OF_POPULATION) | {"rolls": rolls, "splits": splits}
+    return _only(described, _OF_POPULATION) | {"rolls": patient_sets, "splits": splits}
 
 
 def _only(values: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from slidelake.bags.settings import Bagging
+from slidelake._util.settings import Settings
 from slidelake.errors import InputError, unknown
 from slidelake.models.merging import Merging
 from slidelake.models.network import MODELS, Network
-from slidelake.settings import Settings
-from slidelake.tasks.base import Task
+from slidelake.tasks.task import Task
+from slidelake.training.bags.sampling import Bagging
 
 _COX_BATCH = 32
 

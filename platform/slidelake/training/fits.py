@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidelake.bags.bag import Bag
-from slidelake.bags.pool import Pool
+from slidelake._util.settings import digest
 from slidelake.errors import SlidelakeError
+from slidelake.models.bag import Bag
 from slidelake.models.network import Network
-from slidelake.settings import digest
-from slidelake.tasks.base import Calibration, Task
+from slidelake.tasks.task import Calibration, Task
 from slidelake.training import novelty
+from slidelake.training.bags.pool import Pool
 from slidelake.training.configuration import Configuration
-from slidelake.training.loop import Course, Peers, Phase, descend
+from slidelake.training.loop import FitPlan, Peers, Phase, train_epochs
 from slidelake.training.pretraining import pretraining_phase
 from slidelake.training.splits import Split
 from slidelake.training.stack import Stack
@@ -58,13 +58,13 @@ def train(
         phase = pretraining_phase(
             stack, pool, *padded([it.train for it in splits], pool.device), configuration.pretraining
         )
-        courses = [Course(split.train, split.seed, _key(split, "pretraining")) for split in splits]
-        history = descend(stack, pool, courses, phase, Peers(), advance)
+        plans = [FitPlan(split.train, split.seed, _key(split, "pretraining")) for split in splits]
+        history = train_epochs(stack, pool, plans, phase, Peers(), advance)
         curves |= {"pretraining_loss": history[:, 0], "effective_rank": -history[:, 1]}
     if configuration.optimiser:
         phase, validator = supervised_phase(stack, pool, splits, configuration, task, targets, encoded)
-        courses = [Course(np.concatenate([it.train, it.extra]), it.seed, _key(it, "training")) for it in splits]
-        history = descend(stack, pool, courses, phase, peers, advance)
+        plans = [FitPlan(np.concatenate([it.train, it.extra]), it.seed, _key(it, "training")) for it in splits]
+        history = train_epochs(stack, pool, plans, phase, peers, advance)
         if not np.isfinite(history[:, 1]).any(axis=0).all():
             raise SlidelakeError(f"{configuration.model} diverged in its first epoch. Lower learning_rate.")
         curves |= {"training_loss": history[:, 0], "validation_loss": history[:, 1]}
@@ -137,7 +137,7 @@ def _start(split: Split, configuration: Configuration, task: Task, pool: Pool, e
 def _solve_head(
     state: dict[str, Tensor], embeddings: Tensor, targets: np.ndarray, encoded: np.ndarray, split: Split, task: Task
 ) -> np.ndarray:
-    from slidelake.training.linear import fit_head  # SciPy's optimisers take a moment to import
+    from slidelake.training.linear_head import fit_head
 
     known = split.known
     halves = [len(split.train) + np.flatnonzero(split.validation_halves(targets) == half) for half in (0, 1)]

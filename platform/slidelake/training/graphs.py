@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from slidelake.console import log
-from slidelake.devices import side_stream
+from slidelake._util.console import log
+from slidelake._util.devices import side_stream
 
 MOST_PATCHES = 1 << 16
 """In one step. A larger step keeps the GPU busy without a graph."""

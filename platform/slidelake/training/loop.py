@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from slidelake.bags.bag import Bag
-from slidelake.bags.noise import spawn
-from slidelake.bags.pool import Pool
-from slidelake.bags.settings import Bagging
-from slidelake.devices import tf32
+from slidelake._util.devices import tf32
+from slidelake.models.bag import Bag
+from slidelake.models.noise import spawn
+from slidelake.training.bags.pool import Pool
+from slidelake.training.bags.sampling import Bagging
 from slidelake.training.configuration import Optimiser
 from slidelake.training.graphs import MOST_PATCHES, GraphedStep, recordable
 from slidelake.training.stack import Stack
@@ -23,7 +23,7 @@ _PIECE_VALUES = {"cpu": 1 << 21, "cuda": 1 << 28}
 
 
 @dataclass(frozen=True)
-class Course:
+class FitPlan:
     """What one fit trains on."""
 
     patients: np.ndarray
@@ -57,33 +57,33 @@ class Phase:
     """From bags, their targets and their weights, each (fits, batch, ...), to each fit's loss."""
     targets: Tensor
     """(fits, the pool's patients, columns)"""
-    judge: Callable[[], Tensor]
+    validate: Callable[[], Tensor]
     """Scores each fit after an epoch. The checkpoint that scores lowest is kept."""
     separable: bool = False
     """Whether a batch's loss is the sum of its bags' own."""
 
 
-def descend(
-    stack: Stack, pool: Pool, courses: Sequence[Course], phase: Phase, peers: Peers, advance: Callable[[], None]
+def train_epochs(
+    stack: Stack, pool: Pool, plans: Sequence[FitPlan], phase: Phase, peers: Peers, advance: Callable[[], None]
 ) -> np.ndarray:
     """Train, leave each fit at its best checkpoint, and return (epochs, 2, fits): training losses and scores."""
     with tf32(allowed=True), recordable(pool.device):
-        return _descend(stack, pool, courses, phase, peers, advance)
+        return _train_epochs(stack, pool, plans, phase, peers, advance)
 
 
-def _descend(
-    stack: Stack, pool: Pool, courses: Sequence[Course], phase: Phase, peers: Peers, advance: Callable[[], None]
+def _train_epochs(
+    stack: Stack, pool: Pool, plans: Sequence[FitPlan], phase: Phase, peers: Peers, advance: Callable[[], None]
 ) -> np.ndarray:
     settings, device = phase.optimiser, pool.device
-    steps = [math.ceil(len(course.patients) / settings.batch_size) for course in courses]
+    steps = [math.ceil(len(plan.patients) / settings.batch_size) for plan in plans]
     optimiser, fits = _AdamW(stack, settings, steps), torch.arange(len(stack), device=device)[:, None]
     best, lowest = stack.weights.clone(), torch.full((len(stack),), torch.inf, device=device)
     lengths, history = pool.sampler(phase.bagging).lengths, []
-    pieces = _count_pieces(phase, pool, courses, peers)
+    pieces = _count_pieces(phase, pool, plans, peers)
     gradient = _Gradient(stack, phase, optimiser.gradients if pieces == 1 else torch.empty_like(stack.weights))
     for epoch in range(settings.epochs):
-        plan = _plan_epoch(courses, lengths, epoch, settings.batch_size)
-        patients, weights, keys = (_own_pieces(part, pieces, peers) for part in plan)
+        batches = _epoch_batches(plans, lengths, epoch, settings.batch_size)
+        patients, weights, keys = (_own_pieces(part, pieces, peers) for part in batches)
         targets, shares = phase.targets[fits, torch.from_numpy(patients).to(device)], torch.from_numpy(weights)
         bags = pool.bags(patients, torch.from_numpy(keys), phase.bagging, few_shapes=device.type == "cuda")
         total = torch.zeros(len(stack), device=device)
@@ -100,7 +100,7 @@ def _descend(
                     peers.add_up(optimiser.gradients)
                     optimiser.step(epoch, step)
         peers.add_up(total)
-        score = phase.judge()
+        score = phase.validate()
         better = score < lowest
         best, lowest = torch.where(better[:, None], stack.weights, best), torch.where(better, score, lowest)
         history.append(torch.stack([total / torch.tensor(steps, device=device), score]))
@@ -130,33 +130,33 @@ class _Gradient:
         step(targets, weights, *bag)
 
 
-def _count_pieces(phase: Phase, pool: Pool, courses: Sequence[Course], peers: Peers) -> int:
+def _count_pieces(phase: Phase, pool: Pool, plans: Sequence[FitPlan], peers: Peers) -> int:
     """A large batch runs in pieces whose gradients add up: they stay in a CPU's cache, and within a GPU's memory."""
     if not phase.separable:
         return 1
     bags = math.ceil(phase.optimiser.batch_size / peers.count)
-    values = len(courses) * pool.sampler(phase.bagging).lengths.mean() * max(pool.dim, 256)
+    values = len(plans) * pool.sampler(phase.bagging).lengths.mean() * max(pool.dim, 256)
     return math.ceil(bags / max(1, _PIECE_VALUES[pool.device.type] // values))
 
 
-def _plan_epoch(courses: Sequence[Course], lengths: np.ndarray, epoch: int, batch_size: int) -> list[np.ndarray]:
+def _epoch_batches(plans: Sequence[FitPlan], lengths: np.ndarray, epoch: int, batch_size: int) -> list[np.ndarray]:
     """Patients, their weights in the loss, and their keys, each (steps, fits, batch)."""
-    slots = math.ceil(max(len(course.patients) for course in courses) / batch_size) * batch_size
-    patients, real = np.full((len(courses), slots), lengths.argmin()), np.zeros((len(courses), slots), np.float32)
-    for row, course in enumerate(courses):
-        by_size = course.patients[np.argsort(lengths[course.patients], kind="stable")]
-        patients[row, : len(by_size)] = by_size[_shuffled(len(by_size), course.seed, epoch)]
+    slots = math.ceil(max(len(plan.patients) for plan in plans) / batch_size) * batch_size
+    patients, real = np.full((len(plans), slots), lengths.argmin()), np.zeros((len(plans), slots), np.float32)
+    for row, plan in enumerate(plans):
+        by_size = plan.patients[np.argsort(lengths[plan.patients], kind="stable")]
+        patients[row, : len(by_size)] = by_size[_shuffled(len(by_size), plan.seed, epoch)]
         real[row, : len(by_size)] = 1
-    roots = torch.tensor([course.key for course in courses], dtype=torch.int32)
+    roots = torch.tensor([plan.key for plan in plans], dtype=torch.int32)
     keys = spawn(spawn(roots, 5, epoch + 1)[:, epoch], 6, slots).numpy()
-    plan = [it.reshape(len(courses), -1, batch_size).swapaxes(0, 1) for it in (patients, real, keys)]
-    return [plan[0], plan[1] / np.maximum(plan[1].sum(axis=-1, keepdims=True), 1), plan[2]]
+    bags, shares, seeds = (part.reshape(len(plans), -1, batch_size).swapaxes(0, 1) for part in (patients, real, keys))
+    return [bags, shares / np.maximum(shares.sum(axis=-1, keepdims=True), 1), seeds]
 
 
-def _own_pieces(plan: np.ndarray, pieces: int, peers: Peers) -> np.ndarray:
+def _own_pieces(batches: np.ndarray, pieces: int, peers: Peers) -> np.ndarray:
     """(steps, fits, batch) to this process's (steps × pieces, fits, bags). What pads it has no weight."""
-    steps, fits, batch = plan.shape
-    padded = np.pad(plan, [(0, 0), (0, 0), (0, -batch % (pieces * peers.count))])
+    steps, fits, batch = batches.shape
+    padded = np.pad(batches, [(0, 0), (0, 0), (0, -batch % (pieces * peers.count))])
     own = padded.reshape(steps, fits, peers.count, pieces, -1)[:, :, peers.rank]
     return np.ascontiguousarray(own.swapaxes(1, 2)).reshape(steps * pieces, fits, -1)
 

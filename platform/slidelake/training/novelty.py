@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from slidelake.bags.pool import floored
+from slidelake.training.bags.pool import floored
 
 PREFIX = "novelty."
 _COMPONENTS = 32

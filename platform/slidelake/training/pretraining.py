@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from slidelake.bags.bag import Bag
-from slidelake.bags.noise import spawn, uniform
-from slidelake.bags.pool import Pool
-from slidelake.bags.settings import Bagging
+from slidelake.models.bag import Bag
+from slidelake.models.noise import spawn, uniform
+from slidelake.training.bags.pool import Pool
+from slidelake.training.bags.sampling import Bagging
 from slidelake.training.configuration import Optimiser, Pretraining
 from slidelake.training.loop import Phase
 from slidelake.training.stack import Stack
@@ -25,13 +25,13 @@ def pretraining_phase(stack: Stack, pool: Pool, patients: np.ndarray, real: Tens
             return ((stack(half(bag, 0))[1] - stack(bag)[1]).square().mean(-1) * weights).sum(-1)
         return info_nce(stack(half(bag, 0))[1], stack(half(bag, 1))[1], weights)
 
-    def judge() -> Tensor:
+    def validate() -> Tensor:
         return -effective_rank(stack.evaluate(pool, patients, bagging)[1] * real[..., None])
 
     optimiser = Optimiser(
         epochs=settings.pretraining_epochs, batch_size=settings.pretraining_batch_size, schedule="cosine", clip=1.0
     )
-    return Phase(optimiser, bagging, loss, torch.zeros(len(stack), len(pool.lengths), 0, device=pool.device), judge)
+    return Phase(optimiser, bagging, loss, torch.zeros(len(stack), len(pool.lengths), 0, device=pool.device), validate)
 
 
 def info_nce(first: Tensor, second: Tensor, weights: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from slidelake.bags.bag import Bag
-from slidelake.bags.noise import spawn
-from slidelake.bags.pool import Pool
-from slidelake.bags.settings import Bagging
+from slidelake._util.onednn import use_onednn
+from slidelake.models.bag import Bag
 from slidelake.models.network import Network
-from slidelake.onednn import use_onednn
+from slidelake.models.noise import spawn
+from slidelake.training.bags.pool import Pool
+from slidelake.training.bags.sampling import Bagging
 
 _EVALUATED_VALUES = {"cpu": 1 << 20, "cuda": 1 << 27}
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidelake.bags.pool import Pool
-from slidelake.bags.settings import Bagging
-from slidelake.tasks.base import Task
+from slidelake.tasks.task import Task
+from slidelake.training.bags.pool import Pool
+from slidelake.training.bags.sampling import Bagging
 from slidelake.training.splits import Split
 from slidelake.training.stack import Stack
 

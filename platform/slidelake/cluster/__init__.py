@@ -1,1 +1,0 @@
-"""Running the compute layer on Ray."""

@@ -1,0 +1,1 @@
+"""The data layer: the lake's tables, SQL over them, and bringing users' files in."""

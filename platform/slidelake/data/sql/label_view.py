@@ -1,0 +1,93 @@
+"""The `labels` relation of one session.
+
+DuckDB takes seconds to plan any query on 20,000 columns, so a wide table shows only those that queries ask for.
+"""
+
+import functools
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from slidelake.data.sql.merged_labels import Labels
+from slidelake.data.sql.parsing import ColumnUse
+from slidelake.data.sql.source import Source
+from slidelake.data.store.store import Store
+from slidelake.data.store.user_tables import StoredTable, decode, patients_by_cohort
+
+ALWAYS_SHOWN = 200
+"""So many of each table's columns, so that DuckDB can suggest one for a mistyped name."""
+
+
+@dataclass
+class Watch:
+    """How queries see the labels for a while, and which columns they then read."""
+
+    reading: int | None = None
+    """As in `Labels.rows`."""
+    only: Container[tuple[str, str]] | None = None
+    """Cohorts and patients."""
+    columns: set[str] = field(default_factory=set)
+
+
+class LabelView:
+    def __init__(self, connection: duckdb.DuckDBPyConnection, store: Store) -> None:
+        self._connection = connection
+        stored = store["sheets"].read(where=pc.field("kind") == "labels")
+        rows = zip(stored.drop_columns("parquet").to_pylist(), stored["parquet"], strict=True)
+        self._stored = [row | {"parquet": file.as_buffer()} for row, file in rows]  # as bytes, each would be copied
+        self._cohorts = patients_by_cohort(store)
+        self._asked: set[str] = set()
+        self._hidden: set[str] | None = None
+        self._watch = Watch()
+        self.shown = Labels([], {})
+
+    def show(self, use: ColumnUse) -> None:
+        """Define the relation with these columns, and all that it had before."""
+        self._asked |= use.names
+        everything = use.star or use.indirect
+        if self._hidden is None or self._hidden & self._asked or (self._hidden and everything):
+            sheets, self._hidden = _decode(self._stored, None if everything else self._asked)
+            self.shown = Labels(sheets, self._cohorts)
+            self._connection.register(
+                "_labels", Source(self.shown.fields, functools.partial(_scan, self.shown, self._watch))
+            )
+            # OFFSET keeps conditions with DuckDB, which then asks for their columns as it does for all others.
+            self._connection.execute("CREATE OR REPLACE TEMP VIEW labels AS FROM _labels OFFSET 0")
+
+    @contextmanager
+    def watching(
+        self, *, reading: int | None = None, only: Container[tuple[str, str]] | None = None
+    ) -> Iterator[set[str]]:
+        """Yield the columns that queries read meanwhile."""
+        self._watch.reading, self._watch.only, self._watch.columns = reading, only, set()
+        try:
+            yield self._watch.columns
+        finally:
+            self._watch.reading, self._watch.only, self._watch.columns = None, None, set()
+
+
+def _decode(stored: list[dict[str, Any]], asked: set[str] | None) -> tuple[list[StoredTable], set[str]]:
+    """Each table with its first columns and those that are asked for, and the names of the columns left unread."""
+    hidden: set[str] = set()
+
+    def wanted(shown: list[str], name: str) -> bool:
+        if asked is None or len(shown) < ALWAYS_SHOWN or name.casefold() in asked:
+            shown.append(name)
+            return True
+        hidden.add(name.casefold())
+        return False
+
+    return [decode(row, functools.partial(wanted, [])) for row in stored], hidden
+
+
+def _scan(labels: Labels, watch: Watch, columns: list[str], where: pc.Expression | None) -> Iterator[pa.Table]:
+    assert where is None, "the view's OFFSET holds conditions back"
+    watch.columns.update(name for name in columns if name in labels.columns)
+    for cohort, patients in labels.patients.items():
+        rows = labels.rows(cohort, columns, watch.reading).select(columns)
+        yield rows if watch.only is None else rows.filter([(cohort, patient) in watch.only for patient in patients])

@@ -1,0 +1,61 @@
+"""The named queries. A file's leading comment describes it, and declares `$name = default: meaning`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from slidelake.data.sql.syntax import mentions
+from slidelake.errors import InputError, unknown
+
+_PARAMETER = re.compile(r"^-- \$(?P<name>\w+)(?: = (?P<default>.*?))?: (?P<meaning>.*)$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Query:
+    name: str
+    sql: str
+
+    @property
+    def summary(self) -> str:
+        return self.sql.partition("\n")[0].removeprefix("-- ")
+
+    @property
+    def parameters(self) -> dict[str, str | None]:
+        """Each with its default, if it has one."""
+        return {found["name"]: found["default"] for found in _PARAMETER.finditer(self.sql)}
+
+    def bind(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        named = set(re.findall(r"\$(\w+)", self.sql))  # a user's file need not declare them
+        if mentions(self.sql, "embeddings") or mentions(self.sql, "means"):
+            named.add("extractor")
+        if mentions(self.sql, "usable_patients") and not {"patients", "slides"} <= self.parameters.keys():
+            raise InputError(
+                f"{self.name} reads usable_patients. Declare $patients and $slides, as class_balance does."
+            )
+        for name in arguments.keys() - named:
+            raise unknown(f"{self.name} parameter", name, self.parameters)
+        for found in _PARAMETER.finditer(self.sql):
+            if found["default"] is None and found["name"] not in arguments:
+                raise InputError(f"{self.name} needs {found['name']}=VALUE: {found['meaning']}")
+        return {name: None if value == "NULL" else value for name, value in self.parameters.items()} | dict(arguments)
+
+
+def queries() -> dict[str, Query]:
+    files = sorted(resources.files("slidelake.data.sql").joinpath("queries").iterdir(), key=lambda file: file.name)
+    found = (Query(file.name.removesuffix(".sql"), file.read_text("utf-8")) for file in files)
+    return {query.name: query for query in found}
+
+
+def find_query(name: str) -> Query:
+    """A query of the library, or the user's own `.sql` file."""
+    if name.endswith(".sql") and Path(name).is_file():
+        try:
+            return Query(name, Path(name).read_text("utf-8-sig"))
+        except UnicodeDecodeError:  # a letter that is read wrongly would match nothing, silently
+            raise InputError(f"{name} is not UTF-8. Save it as UTF-8.") from None
+    if (key := name.removesuffix(".sql").replace("-", "_")) not in (known := queries()):
+        raise unknown("query", name, known)
+    return known[key]

@@ -1,0 +1,71 @@
+"""SQL as text and as DuckDB's syntax trees: quoting users' words, and reading a query without running it."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import duckdb
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def mentions(sql: str, name: str) -> bool:
+    return re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE) is not None
+
+
+Node = dict[str, Any]
+
+
+def parse(sql: str) -> Node:
+    """What DuckDB cannot serialise, such as a PIVOT, gives a tree that holds only an error."""
+    return dict(json.loads(_call("json_serialize_sql", sql)))
+
+
+def unparse(tree: Node) -> str:
+    """Comments are lost."""
+    return _call("json_deserialize_sql", json.dumps(tree))
+
+
+@functools.cache
+def _parser() -> duckdb.DuckDBPyConnection:
+    """An empty database. Starting one takes fifty times as long as parsing a query."""
+    return duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1})
+
+
+def _call(function: str, argument: str) -> str:
+    with _parser().cursor() as cursor:
+        [(result,)] = cursor.execute(f"SELECT {function}(?)", [argument]).fetchall()
+    return str(result)
+
+
+def walk(tree: Any, *, skip: str | None = None) -> Iterator[Node]:
+    """Every node in it, but for those under the key `skip`."""
+    pending = [tree]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, dict):
+            yield part
+            part = [child for key, child in part.items() if key != skip]
+        if isinstance(part, list):
+            pending += reversed(part)
+
+
+def reference(node: Node) -> list[str]:
+    """The parts of a column's name. In `stage.upper()`, the parser takes them for the function's schema."""
+    return list(
+        node["qualified_name"]["path"][:-1] if node.get("class") == "FUNCTION" else node.get("column_names", [])
+    )
+
+
+def columns_in(tree: Any, *, skip: str | None = None) -> list[str]:
+    """As they are spelt there, without their relations' names."""
+    expressions = (node for node in walk(tree, skip=skip) if node.get("class") in ("COLUMN_REF", "FUNCTION"))
+    return [name for node in expressions for name in reference(node)[-1:]]

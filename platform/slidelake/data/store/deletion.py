@@ -1,0 +1,102 @@
+"""Removing things from a lake. Its earlier versions still hold them."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import lance
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from slidelake._util import remote
+from slidelake.data.store import history
+from slidelake.data.store.history import SlideState
+from slidelake.data.store.selection import Selection, as_patients
+from slidelake.data.store.store import Store
+from slidelake.data.store.user_tables import StoredTable, decode, encode, row_patients
+
+_STAND_IN = "\0"  # no patient has this name
+
+
+def remove_vectors(store: Store, selection: Selection, extractor: str) -> None:
+    contents = store.contents(store.extractor(extractor))
+    entries = (contents.current | contents.stale).values()
+    contents.table.commit(drop=[entry.key for entry in entries if selection.has(entry)])
+
+
+def remove_slides(store: Store, selection: Selection, *, slide_labels: bool = False) -> None:
+    """With their vectors, their patients' labels if whole patients go, and with `slide_labels` their own."""
+    store.follow_patients()
+    listed = [state for state in history.current_slides(store) if state.cohort == selection.cohort]
+    slides = {state.slide for state in listed if selection.has(state)} | selection.slides
+
+    def doomed(sheet: StoredTable) -> list[bool]:
+        if sheet.kind == "manifest":
+            return [name in slides for name in sheet.rows.column(0).to_pylist()]
+        return _doomed_labels(sheet, selection, listed, slides if slide_labels else ())
+
+    def unselected(rows: pa.Table) -> pa.Table:
+        return rows.filter(pc.invert(selection.mask(rows)))
+
+    # The catalogue goes last: while it names them, an interrupted removal can be run again.
+    _trim_sheets(store, selection, doomed)
+    for extractor in store.extractors():
+        remove_vectors(store, selection, extractor)
+    store["failures"].change(unselected)
+    history.change_catalogue(store, unselected)
+
+
+def _doomed_labels(
+    sheet: StoredTable, selection: Selection, listed: list[SlideState], slides: Collection[str]
+) -> list[bool]:
+    """A row that names a slide which has been removed is nobody's now, so it goes by whose the slide was."""
+    staying = {state.patient for state in listed if not selection.has(state)}
+    owners = row_patients(sheet, as_patients(listed))
+    once_theirs = (state for state in selection.states if state.patient in selection.patients)
+    owners_then = row_patients(sheet, as_patients(once_theirs))
+    # With these slides given to a stand-in, the rows that come out as the stand-in's are those that name them.
+    keys = row_patients(sheet, as_patients(SlideState(sheet.cohort, _STAND_IN, slide, None) for slide in slides))
+    identifiers = sheet.rows.column(0).to_pylist()
+    spared = () if sheet.keyed_by == "slide" else selection.spared
+    return [
+        identifier not in spared
+        and (
+            owner in selection.patients
+            or (owner not in staying and owner_then in selection.patients)
+            or (key == _STAND_IN and identifier not in staying)
+        )
+        for identifier, owner, owner_then, key in zip(identifiers, owners, owners_then, keys, strict=True)
+    ]
+
+
+def _trim_sheets(store: Store, selection: Selection, doomed: Callable[[StoredTable], list[bool]]) -> None:
+    table = store["sheets"]
+
+    def trim(rows: pa.Table) -> pa.Table:
+        kept = []
+        for row in rows.to_pylist():
+            if row["cohort"] != selection.cohort:
+                kept.append(row)
+            elif not selection.whole and not all(gone := doomed(decode(row, columns=lambda _: False))):
+                kept.append(encode(_without(decode(row), gone)) if any(gone) else row)
+        return table.rows(kept)
+
+    table.change(trim)
+
+
+def _without(sheet: StoredTable, gone: list[bool]) -> StoredTable:
+    return replace(sheet, rows=sheet.rows.filter(pc.invert(pa.array(gone))))
+
+
+def remove_labels(store: Store, cohort: str, source: str) -> None:
+    same = (pc.field("cohort") == cohort) & (pc.field("kind") == "labels") & (pc.field("source") == source)
+    store["sheets"].change(lambda rows: rows.filter(~same))
+
+
+def remove_extractor(store: Store, name: str) -> None:
+    uri = store.vectors(store.extractor(name)).uri
+    lance.LanceDataset.drop(uri, storage_options=remote.lance_options(uri), ignore_not_found=True)
+    for table in ("clusters", "patch_scores"):
+        if (dataset := store[table].open()) is not None:
+            dataset.delete(pc.field("extractor") == name)
+    for table in ("failures", "extractors"):
+        store[table].change(lambda rows: rows.filter(pc.field("extractor") != name))

@@ -1,0 +1,93 @@
+"""Studies' fits and results. A run's rows count from the moment that its row in `runs` is committed."""
+
+import datetime
+import json
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from slidelake.data.store.store import Store
+from slidelake.data.store.table import Table
+from slidelake.errors import unknown
+
+SCORING, FIRST_SCORING = "ranked within folds", "pooled over folds"
+"""How a run's metrics were taken. The first release's runs do not record it."""
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    study: str
+    time: datetime.datetime
+    key: str
+    """A digest of all that decides its results."""
+    record: dict[str, Any]
+
+
+def read_runs(store: Store, study: str | None = None) -> list[Run]:
+    """Oldest first."""
+    rows = store["runs"].read(where=None if study is None else pc.field("study") == study).sort_by("time")
+    return [Run(it["run"], it["study"], it["time"], it["key"], json.loads(it["record"])) for it in rows.to_pylist()]
+
+
+def latest_run(store: Store, study: str) -> Run:
+    if not (runs := read_runs(store, study)):
+        raise unknown("finished study", study, store["runs"].read(["study"])["study"].unique().to_pylist())
+    return runs[-1]
+
+
+def commit_run(store: Store, run: Run, predictions: pa.Table, metrics: pa.Table) -> None:
+    store["predictions"].append(predictions)
+    store["metrics"].append(metrics)
+    row = {
+        "run": run.id,
+        "study": run.study,
+        "time": run.time,
+        "key": run.key,
+        "record": json.dumps(run.record),
+    }
+    store["runs"].append(store["runs"].rows([row]))
+
+
+def finished_fits(store: Store) -> set[str]:
+    return set(store["fits"].read(["fit"])["fit"].to_pylist())
+
+
+def read_fits(store: Store, keys: Collection[str], columns: list[str]) -> dict[str, dict[str, Any]]:
+    rows = store["fits"].read(["fit", *columns], where=pc.field("fit").isin(pa.array(keys, pa.string())))
+    return {row["fit"]: row for row in reversed(rows.to_pylist())}  # of two racing writers, the first counts
+
+
+def delete_runs(store: Store, runs: Collection[Run]) -> None:
+    """With their results and snapshots, their models' patch scores, and the fits that no other run uses."""
+    ids, every = {run.id for run in runs}, read_runs(store)
+    kept = [run for run in every if run.id not in ids]
+    for run in every:
+        if run.id in ids:
+            later = [other.time for other in kept if other.study == run.study and other.time > run.time]
+            delete_patch_scores(store, run.study, before=min(later, default=None))
+    others = {fit for run in kept for fit in run.record["fits"]}
+    delete_keys(store["fits"], "fit", {fit for run in runs for fit in run.record["fits"]} - others)
+    store.release([run.record["snapshot"] for run in runs], but=[run.record["snapshot"] for run in kept])
+    for name in ("predictions", "metrics", "runs"):
+        delete_keys(store[name], "run", ids)
+
+
+def scored_studies(store: Store) -> set[str]:
+    """A model from another lake leaves patch scores under its study's name, but no run."""
+    return set(store["patch_scores"].read(["study"])["study"].to_pylist())
+
+
+def delete_patch_scores(store: Store, study: str, *, before: datetime.datetime | None = None) -> None:
+    if (dataset := store["patch_scores"].open()) is not None:
+        own = pc.field("study") == study
+        dataset.delete(own if before is None else own & (pc.field("time") < before))
+
+
+def delete_keys(table: Table, column: str, keys: Iterable[str | int]) -> None:
+    """Lance keeps a deletion's condition on disk, so rows are named by our digests, never by a patient."""
+    if (listed := ", ".join(map(repr, keys))) and (dataset := table.open()) is not None:
+        dataset.delete(f"{column} IN ({listed})")

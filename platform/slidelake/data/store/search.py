@@ -1,0 +1,76 @@
+"""The patches most like a given one, by cosine similarity."""
+
+import functools
+import math
+from collections.abc import Collection
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from slidelake.data.store.slide_index import SlideKey
+from slidelake.data.store.store import Contents
+from slidelake.data.store.vectors import VectorTable, as_matrix, revisions
+from slidelake.errors import InputError
+
+MAX_HITS = 10_000
+INDEX = "embedding_idx"
+_FEWEST_INDEXED = 20_000  # below this, a scan is as quick
+_PROBES = 6
+_CANDIDATES = 400  # the index ranks by one bit a value, so this many are compared exactly
+
+
+def build_index(table: VectorTable) -> None:
+    """Index the vectors, if there are enough of them."""
+    dataset = table.create()
+    if (rows := dataset.count_rows()) < _FEWEST_INDEXED:
+        if dataset.describe_indices():
+            dataset.drop_index(INDEX)
+        return
+    dataset.create_index(
+        "embedding",
+        "IVF_RQ",
+        name=INDEX,
+        metric="cosine",
+        replace=True,
+        num_bits=1,
+        # Few and large: scanning bits is quick, and every partition makes assigning float16 rows slower.
+        num_partitions=math.ceil(math.sqrt(rows) / 128),
+        max_iters=15,
+    )
+
+
+def lacks_rows(table: VectorTable) -> bool:
+    """Whether rows have been written since the index was built."""
+    dataset = table.create()
+    return sum(index.num_rows_indexed for index in dataset.describe_indices()) != dataset.count_rows()
+
+
+def nearest_patches(
+    contents: Contents, slide: SlideKey, patch: int, *, k: int, among: Collection[SlideKey] | None = None
+) -> pa.Table:
+    """Best first, without the patch itself. Vectors added since indexing are scanned, so none is missed."""
+    if (entry := contents.current.get(slide)) is None or not 0 <= patch < entry.patches:
+        raise InputError(f"{slide[1]} in {slide[0]} has no patch {patch} for this extractor. See the patches relation.")
+    if not 1 <= k <= MAX_HITS:
+        raise InputError(f"Ask for 1 to {MAX_HITS:,} patches.")
+    rows = contents.table.slide(contents.dataset, entry._replace(start=entry.start + patch, patches=1), ["embedding"])
+    if not (vector := as_matrix(rows["embedding"])[0]).any():
+        raise InputError(f"Patch {patch} of {slide[1]} is all zeros, which is like nothing. Choose another.")
+    query = {"column": "embedding", "q": vector, "k": k + 1, "metric": "cosine"}
+    where = None
+    if among is not None:
+        wanted = [contents.current[key] for key in among if key in contents.current]
+        where = f"revision IN ({revisions(wanted)})" if wanted else "revision < 0"
+        query["use_index"] = sum(it.patches for it in wanted) >= _FEWEST_INDEXED
+    elif contents.stale:
+        where = f"revision NOT IN ({revisions(contents.stale.values())})"
+    search = functools.partial(
+        contents.dataset.to_table,
+        columns=["cohort", "patient", "slide", "patch", "x", "y", "extent", "revision", "_distance"],
+        nearest=query | {"minimum_nprobes": _PROBES, "refine_factor": max(2, math.ceil(_CANDIDATES / (k + 1)))},
+        filter=where,
+        prefilter=True,
+    )
+    hits = contents.table.reading(search).filter(pc.field("_distance").is_valid() & ~pc.field("_distance").is_nan())
+    hits = hits.filter((pc.field("revision") != entry.revision) | (pc.field("patch") != patch)).sort_by("_distance")[:k]
+    return hits.append_column("similarity", pc.subtract(1.0, hits["_distance"])).drop_columns(["revision", "_distance"])

@@ -1,0 +1,79 @@
+"""Keeping a lake compact."""
+
+import datetime
+
+from slidelake._util import remote
+from slidelake._util.console import log
+from slidelake.data.store import history
+from slidelake.data.store.leases import end_expired_leases
+from slidelake.data.store.runs import read_runs
+from slidelake.data.store.search import build_index, lacks_rows
+from slidelake.data.store.store import Contents, Store, StoredExtractor
+from slidelake.data.store.table import Table
+from slidelake.data.store.vectors import FRAGMENT_BYTES
+from slidelake.errors import counted
+
+_APPENDED = ("clusters", "fits", "runs", "predictions", "metrics", "patch_scores")
+
+
+def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
+    """Drop the vectors of replaced slides, merge small fragments, and free old versions. Returns the bytes freed.
+
+    Snapshots and leases stay, and so does whatever was current within `grace`, which a query may still be reading.
+    """
+    before = _size(store)
+    history.begin_history(store)
+    store.follow_patients()
+    for extractor in store.extractors().values():
+        drop_replaced(store, extractor)
+        repack(store.contents(extractor), index=index)
+    if not grace:  # nothing is running, so a snapshot with no run is one that a killed run left
+        store.release(but=[run.record["snapshot"] for run in read_runs(store)])
+    end_expired_leases(store)
+    for name in _APPENDED:
+        merge_fragments(store[name])
+    for table in store.tables():
+        forget_versions(table, grace)
+    return before - _size(store)
+
+
+def drop_replaced(store: Store, extractor: StoredExtractor) -> None:
+    replaced, orphans = history.unused_vectors(store, extractor)
+    store.vectors(extractor).commit(
+        drop=[entry.key for entry in replaced],
+        only_if=lambda slide_index: all(slide_index.get(entry.key) == entry for entry in replaced),
+    )
+    if orphans:
+        kept = counted(len(orphans), "slide")
+        log.warning("Kept the %s vectors of %s that the slides table does not match. Run check.", extractor.name, kept)
+
+
+def merge_fragments(table: Table) -> None:
+    if (dataset := table.open()) is not None:
+        dataset.optimize.compact_files(materialize_deletions_threshold=0)
+
+
+def repack(contents: Contents, *, index: bool = False) -> None:
+    """Rewrite the fragments that have lost rows and, if there are several, the small ones. Renew any index."""
+    indexed = contents.dataset.has_index
+    fragments = contents.dataset.get_fragments()
+    holed = {it.fragment_id for it in fragments if it.num_deletions}
+    small = {it.fragment_id for it in fragments if 2 * contents.table.dim * it.physical_rows < FRAGMENT_BYTES / 4}
+    chosen = holed | small if len(holed | small) > 1 else holed
+    entries = [entry for entry in (contents.current | contents.stale).values() if entry.fragment in chosen]
+    contents.table.rewrite(contents.dataset, sorted(entries, key=lambda entry: (entry.fragment, entry.start)))
+    if index or (indexed and lacks_rows(contents.table)):
+        build_index(contents.table)
+
+
+def forget_versions(table: Table, grace: datetime.timedelta) -> None:
+    if (dataset := table.open()) is None:
+        return
+    cutoff = datetime.datetime.now() - grace
+    settled = [version["version"] for version in dataset.versions() if version["timestamp"] <= cutoff]
+    if superseded := sorted(settled)[:-1]:
+        dataset.cleanup_old_versions(versions=superseded, error_if_tagged_old_versions=False)
+
+
+def _size(store: Store) -> int:
+    return sum(info.size for table in store.tables() for info in remote.list_files(table.uri))

@@ -1,0 +1,113 @@
+"""Users' own tables. Their columns are arbitrary, so each is kept whole, as Parquet, in one row."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from slidelake.data.store.identity import KeyedBy, Patients
+from slidelake.data.store.store import Store
+from slidelake.errors import SlidelakeError
+
+Kind = Literal["labels", "manifest"]
+
+_NOTES_KEY = b"slidelake_sheet"
+_NOTES = ("overrules", "keyed_by", "origin")
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    cohort: str
+    kind: Kind
+    source: str
+    rows: pa.Table
+    """The first column is `slide` for a manifest. For labels it is `patient`: identifiers, for `row_patients`."""
+    overrules: bool = False
+    """Whether its values stand where other tables disagree."""
+    keyed_by: KeyedBy | None = None
+    origin: str | None = None
+    """A digest of the path that it was read from. Early lakes recorded neither this nor `keyed_by`."""
+
+
+def decode(row: Mapping[str, Any], columns: Callable[[str], bool] | None = None) -> StoredTable:
+    """With `columns`, only the first column and those whose names it accepts are read."""
+    file = pq.ParquetFile(pa.BufferReader(row["parquet"]))
+    schema = file.schema_arrow
+    first, *others = schema.names
+    rows = file.read([first, *filter(columns, others)] if columns else None)
+    notes = json.loads((schema.metadata or {}).get(_NOTES_KEY, "{}"))
+    return StoredTable(row["cohort"], row["kind"], row["source"], rows.replace_schema_metadata(), **notes)
+
+
+def encode(sheet: StoredTable) -> dict[str, Any]:
+    notes = json.dumps({name: getattr(sheet, name) for name in _NOTES})
+    sink = pa.BufferOutputStream()
+    pq.write_table(sheet.rows.replace_schema_metadata({_NOTES_KEY: notes}), sink, write_statistics=False)
+    return {
+        "cohort": sheet.cohort,
+        "kind": sheet.kind,
+        "source": sheet.source,
+        "parquet": sink.getvalue().to_pybytes(),
+    }
+
+
+def read_user_tables(store: Store, kind: Kind, columns: Callable[[str], bool] | None = None) -> list[StoredTable]:
+    return [decode(row, columns) for row in store["sheets"].read().filter(pc.field("kind") == kind).to_pylist()]
+
+
+def read_identifiers(store: Store) -> list[StoredTable]:
+    """The label tables with their first column alone, which is quick however wide they are."""
+    return read_user_tables(store, "labels", lambda _: False)
+
+
+def read_namesakes(store: Store, cohort: str, name: str) -> dict[str, StoredTable]:
+    """A cohort's label tables of this name, with or without folders before it."""
+    rows = store["sheets"].read(where=(pc.field("cohort") == cohort) & (pc.field("kind") == "labels")).to_pylist()
+    return {row["source"]: decode(row) for row in rows if f"/{row['source']}".endswith(f"/{name}")}
+
+
+def put_user_table(store: Store, sheet: StoredTable, instead_of: Collection[str] | None = None) -> None:
+    """Add a table, in place of the cohort's tables of these names: by default, of its own."""
+    table, encoded = store["sheets"], encode(sheet)
+    replaced = [sheet.source] if instead_of is None else instead_of
+
+    def put(rows: pa.Table) -> pa.Table:
+        stored = {(row["cohort"], row["kind"], row["source"]): row for row in rows.to_pylist()}
+        if (sheet.cohort, sheet.kind, sheet.source) in stored and sheet.source not in replaced:
+            raise SlidelakeError(f"Another job has just added a table named {sheet.source}. Run this again.")
+        for source in set(replaced) - {sheet.source}:
+            stored.pop((sheet.cohort, sheet.kind, source), None)
+        stored[sheet.cohort, sheet.kind, sheet.source] = encoded  # in its old place, which decides words' spelling
+        return table.rows(stored.values())
+
+    table.change(put)
+
+
+def row_patients(sheet: StoredTable, patients: Patients) -> list[str | None]:
+    """The patient of each row of a label table, who need not be in the cohort. None where that would be a guess."""
+    identifiers = sheet.rows.column(0).to_pylist()
+    if sheet.keyed_by is None:
+        return [patients.find(identifier) for identifier in identifiers]
+    return patients.of_column(identifiers, sheet.keyed_by)
+
+
+def patients_by_cohort(store: Store) -> dict[str, Patients]:
+    slides: dict[str, list[dict[str, Any]]] = {}
+    for slide in store["slides"].read(["cohort", "patient", "slide"]).to_pylist():
+        slides.setdefault(slide["cohort"], []).append(slide)
+    return {cohort: Patients(rows) for cohort, rows in slides.items()}
+
+
+def labelled_patients(store: Store) -> set[tuple[str, str]]:
+    """Each cohort and patient that a label table has a row of."""
+    cohorts = patients_by_cohort(store)
+    return {
+        (sheet.cohort, patient)
+        for sheet in read_identifiers(store)
+        for patient in row_patients(sheet, cohorts.get(sheet.cohort, Patients([])))
+        if patient is not None
+    }

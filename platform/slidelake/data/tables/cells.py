@@ -1,0 +1,107 @@
+"""A table file as a header and columns of text, however it was saved."""
+
+import itertools
+import statistics
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from slidelake.errors import InputError
+
+EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+MAX_BYTES = 200 << 20
+MAX_COLUMNS = 25_000
+_SAMPLED_ROWS = 200
+_CELLS_PER_BATCH = 1 << 20
+
+Row = list[str]
+
+
+@dataclass(frozen=True)
+class Cells:
+    header: Row
+    columns: list[pa.Array]
+    numeric: set[int]
+    padded: set[int]
+    """Of a workbook: the columns that hold true decimals, and those whose leading zeros come from a format."""
+
+
+def read_cells(path: Path, sheet: str | None, encoding: str | None) -> Cells:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 20} MB. Keep the columns and rows that you need.")
+    if path.suffix.lower() in EXCEL_SUFFIXES:
+        from slidelake.data.tables.workbook import read_worksheet
+
+        worksheet = read_worksheet(path, sheet)
+        lines, numeric, padded = worksheet.rows, worksheet.numeric, worksheet.padded
+    else:
+        from slidelake.data.tables.delimited import text_rows
+
+        lines, numeric, padded = text_rows(path, encoding), set(), set()
+    rows = _filled(lines, path)
+    sample = list(itertools.islice(rows, _SAMPLED_ROWS))
+    if len(sample) < 2:
+        raise InputError(f"{path} has no rows below a header. Check that it is the right file.")
+    at = _find_header([row for _, row in sample])
+    header = sample[at][1]
+    columns = _transpose(_body(itertools.chain(sample[at + 1 :], rows), header, path), len(header))
+    return Cells([header[0].lstrip("# "), *header[1:]], columns, numeric, padded)
+
+
+def require_width(path: Path, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(
+            f"{path} has {columns:,} columns, and a table may have {MAX_COLUMNS:,}. Keep the ones that you need."
+        )
+
+
+def _filled(lines: Iterable[Row], path: Path) -> Iterator[tuple[int, Row]]:
+    """The rows that are not empty, each with its number."""
+    for number, line in enumerate(lines, 1):
+        if any(row := list(map(str.strip, line))):
+            require_width(path, _reach(row))
+            yield number, row
+
+
+def _body(rows: Iterable[tuple[int, Row]], header: Row, path: Path) -> Iterator[Row]:
+    for number, row in rows:
+        if any(row[len(header) :]):
+            raise InputError(
+                f"{path}, line {number}: {_reach(row)} values, under a header of {len(header)}. "
+                "Put quotes around values that hold the separator, or name the extra column."
+            )
+        # A row of the patient `#12` has all its separators, even if its last cells are empty.
+        is_note = _is_comment(row) and (len(row) < _reach(header) or _reach(row) == 1 < _reach(header))
+        if row != header and not is_note:
+            yield row[: len(header)] + [""] * (len(header) - len(row))
+
+
+def _transpose(rows: Iterable[Row], width: int) -> list[pa.Array]:
+    """Cells go to Arrow a batch at a time: as Python's strings, they would take ten times the file's size."""
+    cells = itertools.chain.from_iterable(rows)
+    batches = iter(lambda: list(itertools.islice(cells, _CELLS_PER_BATCH)), [])
+    chunks = (pc.replace_substring(pa.array(batch, pa.string()), "\u00a0", " ") for batch in batches)
+    flat = pa.chunked_array(chunks, pa.string()).combine_chunks()
+    return [flat.take(np.arange(column, len(flat), width)) for column in range(width)]
+
+
+def _find_header(rows: list[Row]) -> int:
+    """The first row that is as wide as the data: titles and notes above it are not."""
+    width = statistics.median_high(_reach(row) for row in rows)
+    wide = [at for at, row in enumerate(rows) if _reach(row) >= width and sum(map(bool, row)) > width / 2]
+    first = next((at for at in wide if not _is_comment(rows[at])), 0)
+    # cBioPortal puts `#` rows above its header, and other tools put the `#` on the header itself.
+    holds_data = sum(cell[:1].isdigit() for cell in rows[first]) >= max(1, width / 3)
+    return first - 1 if first - 1 in wide and holds_data else first
+
+
+def _reach(row: Row) -> int:
+    return next((at for at in range(len(row), 0, -1) if row[at - 1]), 0)
+
+
+def _is_comment(row: Row) -> bool:
+    return row[0].startswith("#") and row[0].upper() != "#N/A"

@@ -1,0 +1,110 @@
+"""The host side of embedding: slides are planned and decoded in threads, ahead of the device."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from slidelake._util.threads import ahead
+from slidelake.encoders.inference.clock import Lap
+from slidelake.encoders.inference.job import Job, Outcome
+from slidelake.encoders.inference.stain import Colours, fit_colours
+from slidelake.errors import SlideError
+from slidelake.slides.plan import Chunk, PatchReader, plan_patches
+from slidelake.slides.quality import Survey
+from slidelake.slides.recipe import Recipe
+from slidelake.slides.slide import open_slide
+
+_DECODING_LEAD, _PLANNING_LEAD = 4, 8  # in chunks for each thread
+
+
+@dataclass(eq=False)
+class Reading:
+    """A slide on its way through the engine."""
+
+    outcome: Outcome
+    planned: int = 0
+    colours: dict[str, Colours | None] = field(default_factory=dict)
+    survey: Survey | None = None
+    corners: list[np.ndarray] = field(default_factory=list)
+    tissue_shares: list[np.ndarray] = field(default_factory=list)
+    sharpness: list[np.ndarray] = field(default_factory=list)
+    vectors: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    owed: int = 0
+    """Vectors that the device has yet to return."""
+    working: list[Lap] = field(default_factory=list)
+    waiting: list[Lap] = field(default_factory=list)
+    resources: ExitStack = field(default_factory=ExitStack)
+
+    def fail(self, error: Exception) -> None:
+        cause = str(error) if isinstance(error, SlideError) else f"{type(error).__name__}: {error}"
+        self.outcome.failure = self.outcome.failure or cause
+
+
+Read = Callable[[], tuple[Chunk, torch.Tensor]]
+Item = tuple[Reading, Future[tuple[Chunk, torch.Tensor]] | None]
+"""A chunk of a slide with its pixels as a tensor or, as None, the slide's end."""
+
+
+def feed(jobs: Iterable[Job], recipes: Mapping[str, Recipe], *, threads: int, pin: bool) -> Iterator[Item]:
+    """Chunks in order. The next job is taken, and planned, while the last chunks of this one are read."""
+    nearly_read, abandoned = threading.Semaphore(), threading.Event()
+    with ThreadPoolExecutor(threads, "decode") as decoders, ThreadPoolExecutor(threads, "plan") as planners:
+
+        def plans() -> Iterator[tuple[Reading, list[Read]]]:
+            waiting = iter(jobs)
+            while nearly_read.acquire() and not abandoned.is_set() and (job := next(waiting, None)):
+                reading = Reading(Outcome(job), vectors={name: [] for name in job.extractors})
+                try:
+                    reader, runs = _plan(reading, recipes, planners)
+                    reads: list[Read] = [functools.partial(_read, reader, run, pin) for run in runs]
+                except Exception as error:  # whatever is wrong with a slide costs only that slide
+                    reading.fail(error)
+                    reads = []
+                yield reading, reads
+
+        def start(reading: Reading, reads: list[Read]) -> Iterator[Item]:
+            return ((reading, decoders.submit(read)) for read in reads if not reading.outcome.failure)
+
+        def items() -> Iterator[Item]:
+            last = _PLANNING_LEAD * threads
+            for reading, reads in ahead(plans(), depth=1):
+                yield from start(reading, reads[:-last])
+                nearly_read.release()
+                yield from start(reading, reads[-last:])
+                yield reading, None
+
+        try:
+            yield from ahead(items(), depth=_DECODING_LEAD * threads)
+        finally:
+            abandoned.set()
+            nearly_read.release()
+
+
+def _plan(reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecutor) -> tuple[PatchReader, list[slice]]:
+    job = reading.outcome.job
+    slide = reading.resources.enter_context(open_slide(Path(job.uri)))
+    plan = plan_patches(slide, job.mpp, recipes[job.extractors[0]].tiling, pool.map)
+    if len(plan.corners):
+        fitted = {recipe: fit_colours(plan, recipe) for recipe in {recipes[name] for name in job.extractors}}
+        reading.colours = {name: fitted[recipes[name]] for name in job.extractors}
+        if job.sample:
+            plan = plan.sampled(job.sample)
+    reading.planned, reading.outcome.extent = len(plan.corners), plan.extent
+    reading.survey = plan.survey
+    return PatchReader(plan), plan.runs()
+
+
+def _read(reader: PatchReader, run: slice, pin: bool) -> tuple[Chunk, torch.Tensor]:
+    chunk = reader(run)
+    if not pin:
+        return chunk, torch.from_numpy(chunk.pixels)
+    pinned = torch.empty(chunk.pixels.shape, dtype=torch.uint8, pin_memory=True)
+    pinned.numpy()[:] = chunk.pixels  # PyTorch's own copy would start a team of threads for each decoder
+    return chunk, pinned

@@ -1,0 +1,233 @@
+"""A model that travels: the ensemble of a configuration's fits, as JSON and safetensors."""
+
+import functools
+import hashlib
+import json
+import platform
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import yaml
+from torch import Tensor
+
+from slidelake._util.console import log
+from slidelake._util.outputs import replacing
+from slidelake._util.settings import Settings, digest
+from slidelake._util.version import __version__
+from slidelake.data.store import runs
+from slidelake.data.store.store import Store, StoredExtractor
+from slidelake.errors import InputError, counted, unknown
+from slidelake.models.network import Network
+from slidelake.tasks.kinds import AnyTask
+from slidelake.tasks.task import Bounds, Calibration, Task
+from slidelake.training import novelty
+from slidelake.training.configuration import Configuration, configure
+from slidelake.workflows.predict.conditions import Names, without_names
+from slidelake.workflows.predict.first_format import upgraded
+from slidelake.workflows.predict.training_set import lake_of_run, names_of, training_fingerprints, training_names
+
+FORMAT_VERSION = 2
+_CARD, _WEIGHTS = "model.json", "weights.safetensors"
+_CHECKSUM = "weights_sha256"
+
+
+class Card(Settings):
+    """What is written to `model.json`. It leaves the lake, so it holds no name, nor a digest of one."""
+
+    format_version: int = FORMAT_VERSION
+    code_version: str
+    study: str
+    population: str
+    configuration: str
+    settings: dict[str, Any]
+    task: AnyTask
+    extractor: StoredExtractor
+    slides: str
+    patches: str | None
+    calibrations: list[Calibration]
+    """One for each member of the ensemble."""
+    bounds: Bounds
+    salt: str
+    trained_on: list[str]
+    """Salted digests of the training slides' fingerprints. Format 1 has digests of names among them."""
+
+
+@dataclass(frozen=True)
+class Confidential:
+    """What a study's model knows only while it is in its lake."""
+
+    names: set[str]
+    """Of the training patients and their imported slides."""
+    slides: str
+    patches: str | None
+    """The study's conditions as they were written."""
+    withheld: int
+    """How many names those hold."""
+
+
+@dataclass(frozen=True)
+class Model:
+    card: Card
+    tensors: dict[str, Tensor]
+    """`member.N.NAME` for the networks, and `reference.N.NAME` for what training slides looked like."""
+    confidential: Confidential | None = None
+
+    @property
+    def conditions(self) -> tuple[str, str | None]:
+        """On slides, and on patches."""
+        source = self.confidential or self.card
+        return source.slides, source.patches
+
+    @functools.cached_property
+    def configuration(self) -> Configuration:
+        return configure(self.card.settings, self.card.task, "The model")
+
+    @property
+    def task(self) -> Task:
+        return self.configuration.adapt(self.card.task)
+
+    def networks(self) -> list[Network]:
+        networks = []
+        for state in self.states("member"):
+            networks.append(network := self.configuration.network(self.card.extractor.dim, self.card.task).eval())
+            network.load_state_dict(state)
+        return networks
+
+    def states(self, kind: str) -> list[dict[str, Tensor]]:
+        states: dict[int, dict[str, Tensor]] = {}
+        for key, tensor in self.tensors.items():
+            own_kind, number, name = key.split(".", 2)
+            if own_kind == kind:
+                states.setdefault(int(number), {})[name] = tensor
+        return [states[number] for number in sorted(states)]
+
+    def was_trained_on(self, slide: Mapping[str, Any], fingerprints: Iterable[str]) -> bool:
+        """Whether it knows a row of `slides`: by its content or, in its lake or in format 1, by name."""
+        names = names_of([slide])
+        if self.confidential and not names.isdisjoint(self.confidential.names):
+            return True
+        return not _salted(self.card.salt, [*fingerprints, *names]).isdisjoint(self._trained_on)
+
+    @functools.cached_property
+    def _trained_on(self) -> set[str]:
+        return set(self.card.trained_on)
+
+    def save(self, folder: Path) -> None:
+        """The folder is also an MLflow model."""
+        if folder.exists() and not (folder / _CARD).exists() and (folder.is_file() or _would_overwrite(folder)):
+            raise InputError(f"{folder} holds files that the model's would replace. Give it a folder of its own.")
+        weights = safetensors.torch.save(self.tensors)
+        card = self.card.model_dump(mode="json") | {_CHECKSUM: hashlib.sha256(weights).hexdigest()}
+        files = {
+            _CARD: json.dumps(card, indent=1).encode(),
+            _WEIGHTS: weights,
+            "MLmodel": _describe_for_mlflow().encode(),
+            "requirements.txt": f"slidelake>={__version__}\n".encode(),
+        }
+        for name, content in files.items():
+            with replacing(folder / name) as draft:
+                draft.write_bytes(content)
+        if self.confidential and self.confidential.withheld:
+            log.warning(
+                "The study's `slides` and `patches` conditions hold %s, which the exported model does not. "
+                "Unlike the study, it treats those patients and slides as any others.",
+                counted(self.confidential.withheld, "name"),
+            )
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        try:
+            values = json.loads((folder / _CARD).read_bytes())
+            if (version := values["format_version"]) > FORMAT_VERSION:
+                raise InputError(f"{folder} has format {version}, which is too new. Upgrade slidelake.")
+            weights = (folder / _WEIGHTS).read_bytes()
+            if hashlib.sha256(weights).hexdigest() != values.pop(_CHECKSUM):
+                raise ValueError(f"{_WEIGHTS} is damaged, or another model's")
+            if version == 1:
+                values |= upgraded(values["task"], values["calibrations"], values.pop("margin"))
+            model = cls(Card.parse(values, source=folder / _CARD), safetensors.torch.load(weights))
+            if len(model.networks()) != len(model.card.calibrations):
+                raise ValueError(f"{_CARD} describes another number of fits")
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"{folder} is not a whole slidelake model ({cause}). Export it again.") from None
+        if version == 1:
+            log.warning(
+                "%s has format 1, from which patients' names can be worked out, and whose probabilities and intervals "
+                "are not calibrated. Run its study again, and export the new model.",
+                folder,
+            )
+        return model
+
+    @classmethod
+    def from_run(
+        cls, store: Store, run: runs.Run, *, population: str | None = None, configuration: str | None = None
+    ) -> Self:
+        """By default, the configuration that did best on inner validation."""
+        populations = run.record["populations"]
+        if population is None and len(populations) > 1:
+            raise InputError(f"{run.study} has a model for each of {', '.join(populations)}. Choose with --population.")
+        if (population := population or next(iter(populations))) not in populations:
+            raise unknown("population", population, populations)
+        described = populations[population]
+        if (configuration := configuration or described["best"]) not in described["configurations"]:
+            raise unknown("configuration", configuration, described["configurations"])
+        own = described["configurations"][configuration]
+        extractor = StoredExtractor(**described["extractors"][own["settings"]["extractor"]])
+        linear = described["configurations"][f"{extractor.name} linear"]
+        stored = runs.read_fits(store, [*own["final"], *linear["final"]], ["record", "checkpoint"])
+        tensors = {
+            f"{kind}.{number}.{name}": tensor
+            for kind, keys in (("member", own["final"]), ("reference", linear["final"]))
+            for number, key in enumerate(keys)
+            for name, tensor in safetensors.torch.load(stored[key]["checkpoint"]).items()
+            if name.startswith(novelty.PREFIX) == (kind == "reference")
+        }
+        slides, patches = run.record["study"]["slides"], run.record["study"]["patches"]
+        patients = [name for _, name in run.record["patients"]]
+        names = Names.in_lake(lake_of_run(store, run), filter(None, [slides, patches]), patients)
+        shared_slides, in_slides = without_names(slides, names)
+        shared_patches, in_patches = without_names(patches, names) if patches else (None, 0)
+        if "scoring" not in run.record:
+            calibrations = [json.loads(stored[key]["record"])["calibration"] for key in own["final"]]
+            own = own | upgraded(described["task"], calibrations, own["margin"])
+        card = Card(
+            code_version=run.record["code_version"],
+            study=run.study,
+            population=population,
+            configuration=configuration,
+            settings=own["settings"],
+            task=described["task"],
+            extractor=extractor,
+            slides=shared_slides,
+            patches=shared_patches,
+            calibrations=own["calibrations"],
+            bounds=own["bounds"],
+            salt=run.id,
+            trained_on=sorted(_salted(run.id, training_fingerprints(store, run, population, extractor.name))),
+        )
+        confidential = Confidential(training_names(store, run, population), slides, patches, in_slides + in_patches)
+        return cls(card, tensors, confidential)
+
+
+def _salted(salt: str, texts: Iterable[str]) -> set[str]:
+    """The salt keeps two models from showing which slides they have in common."""
+    return {digest(salt, text)[:16] for text in texts}
+
+
+def _would_overwrite(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (_WEIGHTS, "MLmodel", "requirements.txt"))
+
+
+def _describe_for_mlflow() -> str:
+    """MLflow drops parameters that a signature does not declare, and each needs a default."""
+    defaults = [("patient_regex", "string", ""), ("weights", "string", ""), ("mpp", "double", 0.0)]
+    signature = {
+        "inputs": json.dumps([{"type": "string"}]),
+        "params": json.dumps([{"name": name, "type": kind, "default": default} for name, kind, default in defaults]),
+    }
+    flavour = {"loader_module": "slidelake.tracking.flavour", "python_version": platform.python_version()}
+    return yaml.safe_dump({"flavors": {"python_function": flavour}, "signature": signature})

@@ -1,0 +1,83 @@
+"""The bags of the patients whom a query names."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from slidelake._util import remote
+from slidelake._util.console import log
+from slidelake.data.sql.bag_rows import Part, assemble_bags, read_slides
+from slidelake.data.sql.session import Session
+from slidelake.data.store.leases import lease
+from slidelake.data.store.store import Store, StoredExtractor
+from slidelake.errors import InputError, SlidelakeError, counted
+from slidelake.models.bag import Patches, join_slides
+
+
+class BagDataset(Dataset[dict[str, Any]]):
+    """An item is a patient's row, with `features` (patches, dim) and, where known, `positions` (patches, 3)."""
+
+    def __init__(self, rows: Sequence[Mapping[str, Any]], read: Callable[[int], Patches], bag_size: int | None) -> None:
+        self.rows, self._read, self._bag_size = rows, read, bag_size
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        if (worker := torch.utils.data.get_worker_info()) and not hasattr(worker.dataset, "_spawned"):
+            raise RuntimeError('Lance hangs after a fork. Give the DataLoader multiprocessing_context="spawn".')
+        vectors, positions = self._read(range(len(self))[index])
+        chosen = torch.randperm(len(vectors))[: self._bag_size].sort().values
+        item = {**self.rows[index], "features": torch.from_numpy(vectors)[chosen].float()}
+        return item if positions is None else item | {"positions": torch.from_numpy(positions)[chosen]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _spawned=True)  # a forked worker inherits the dataset; a spawned one unpickles it
+
+
+def bag_dataset(
+    store: Store, extractor: str, patients: str, *, slides: str, patches: str | None, bag_size: int | None
+) -> BagDataset:
+    if bag_size is not None and bag_size < 1:
+        raise InputError("bag_size must be at least 1, or None for whole bags.")
+    frozen = Store(store.root, store.snapshot())
+    session = Session(frozen)
+    result = session.table(session.sql(patients))
+    if not {"cohort", "patient"} <= set(result.column_names):
+        raise InputError("The patients query must give cohort and patient. Select them.")
+    rows = {(row["cohort"], row["patient"]): row for row in result.to_pylist()}
+    if len(rows) < len(result):
+        raise InputError("The patients query gives a patient several rows. Give each one, with SELECT DISTINCT.")
+    bags = assemble_bags(session, extractor, list(rows), slides=slides, patches=patches)
+    if len(bags) < len(rows):
+        log.warning("Left out %s without vectors of %s.", counted(len(rows) - len(bags), "patient"), extractor)
+    reader = _BagReader(frozen, frozen.extractor(extractor), list(bags.values()))
+    return BagDataset([rows[patient] for patient in bags], reader, bag_size)
+
+
+class _BagReader:
+    """Reads from a snapshot, which it leases. If that is freed all the same, it finds the slides where they now are."""
+
+    def __init__(self, snapshot: Store, extractor: StoredExtractor, bags: list[list[Part]]) -> None:
+        self._store, self._extractor, self._bags = snapshot, extractor, bags
+        self._lake = Store(snapshot.root)
+        lease(self, [snapshot["slides"], snapshot.vectors(extractor)])
+
+    def __call__(self, number: int) -> Patches:
+        try:
+            return self._read_from(self._store, self._bags[number])
+        except OSError as error:
+            if remote.is_out_of_reach(error):
+                raise
+        return self._read_from(self._lake, self._bags[number])
+
+    def _read_from(self, store: Store, parts: list[Part]) -> Patches:
+        if self._lake.extractors().get(self._extractor.name) != self._extractor:
+            raise SlidelakeError(f"{self._extractor.name} has been removed from the lake. Call bags again.")
+        contents = store.contents(self._extractor)
+        for part in parts:
+            if (entry := contents.current.get((part.cohort, part.slide))) is None or not part.is_of(entry):
+                raise SlidelakeError(f"{part.slide} has been removed from {part.cohort}, or replaced. Call bags again.")
+        return join_slides(read_slides(contents, parts))

@@ -1,0 +1,139 @@
+"""Which patients must stay on one side of a split: those who share a name, a slide's content or a group."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from slidelake.data.sql.bag_rows import PatientKey
+from slidelake.errors import InputError, counted, itemised, some
+from slidelake.training.splits import link
+from slidelake.workflows.study.population import PatientSet, Population
+from slidelake.workflows.study.study_file import Study
+
+Fingerprints = dict[PatientKey, dict[str, str]]
+"""For each patient, the fingerprints of their slides, each with the slide's name."""
+
+
+@dataclass(frozen=True)
+class Links:
+    groups: np.ndarray
+    """Of the training patients, and then of each external set's."""
+    copies: list[list[PatientKey]]
+    """Each is a set of patients who have the same slide."""
+    notes: list[str]
+
+
+def link_patients(study: Study, population: Population, by_extractor: Collection[Fingerprints]) -> Links:
+    """Refuses an external patient who shares a name, a slide or a group with a training patient."""
+    fingerprints = {
+        patient: {content: slide for found in by_extractor for content, slide in found[patient].items()}
+        for patient in population.patients
+    }
+    _require_other_names(study, population)
+    _require_other_slides(population, fingerprints)
+    _require_other_groups(study, population)
+    groups = np.concatenate(
+        [_groups(study, patient_set, fingerprints) for patient_set in population.patient_sets.values()]
+    )
+    copies = _copies(fingerprints)
+    notes = [*_copy_notes(population, copies), *_group_notes(study, population)]
+    return Links(groups, copies, notes)
+
+
+def _groups(study: Study, patient_set: PatientSet, fingerprints: Fingerprints) -> np.ndarray:
+    patients = list(enumerate(patient_set.targets))
+    names = [(number, _person(study, patient)) for number, patient in patients]
+    slides = [(number, fingerprint) for number, patient in patients for fingerprint in fingerprints[patient]]
+    grouped = [
+        (number, _spelling(value)) for number, patient in patients for value in patient_set.groups.get(patient, ())
+    ]
+    return link(names, slides, grouped, count=len(patients))
+
+
+def _person(study: Study, patient: PatientKey) -> PatientKey | str:
+    return patient if study.ids_are_local else patient[1].casefold()
+
+
+def _spelling(group: str) -> str:
+    """Two tables may write one site in another case, or with other spacing."""
+    return " ".join(group.casefold().split())
+
+
+def _require_other_names(study: Study, population: Population) -> None:
+    training = {_person(study, patient) for patient in population.own.targets}
+    for split, patient_set in population.external.items():
+        if both := [patient[1] for patient in patient_set.targets if _person(study, patient) in training]:
+            raise InputError(
+                f"{some(both)} are in both {population.name} and the external set {split}. Take them out of one "
+                "query or, if they are different people of the same name, set `ids_are_local: true`."
+            )
+
+
+def _require_other_slides(population: Population, fingerprints: Fingerprints) -> None:
+    def slides(patient_set: PatientSet) -> list[tuple[str, str]]:
+        return [
+            (content, f"{slide} of {patient} in {cohort}")
+            for cohort, patient in patient_set.targets
+            for content, slide in fingerprints[cohort, patient].items()
+        ]
+
+    training = dict(slides(population.own))
+    for split, patient_set in population.external.items():
+        copies = {slide: training[content] for content, slide in slides(patient_set) if content in training}
+        if copies:
+            summary = (
+                f"The content of {counted(len(copies), 'slide')} is in both {population.name} and the external set "
+                f"{split}, so that set is no test of the model. Take those patients out of one query, or `exclude` "
+                "a slide that is not theirs:"
+            )
+            raise InputError(itemised(summary, [f"{copy} = {original}" for copy, original in copies.items()]))
+
+
+def _require_other_groups(study: Study, population: Population) -> None:
+    own = population.own
+    training = {_spelling(value) for patient in own.targets for value in own.groups.get(patient, ())}
+    for split, patient_set in population.external.items():
+        shared = [
+            {value for value in patient_set.groups.get(patient, ()) if _spelling(value) in training}
+            for patient in patient_set.targets
+        ]
+        if values := sorted(set().union(*shared)):
+            raise InputError(
+                f"group_by keeps each {study.group_by} on one side, but {population.name} shares {some(values)} with "
+                f"{counted(sum(map(bool, shared)), 'patient')} of the external set {split}. Take those patients out "
+                f"of one query or, if these are different groups of the same name, select a {study.group_by} in each "
+                "query that tells them apart."
+            )
+
+
+def _copies(fingerprints: Fingerprints) -> list[list[PatientKey]]:
+    owners: dict[str, list[PatientKey]] = {}
+    for patient, own in fingerprints.items():
+        for fingerprint in own:
+            owners.setdefault(fingerprint, []).append(patient)
+    return [list(shared) for shared in sorted({tuple(patients) for patients in owners.values() if len(patients) > 1})]
+
+
+def _copy_notes(population: Population, copies: list[list[PatientKey]]) -> list[str]:
+    sharing = {patient for patients in copies for patient in patients}
+    training = len(sharing & population.own.targets.keys())
+    counts = {
+        "Patients who have a copy of another's slide, and so share a fold": training,
+        "External patients who have a copy of another's slide": len(sharing) - training,
+    }
+    return [f"{note}: {count:,}" for note, count in counts.items() if count]
+
+
+def _group_notes(study: Study, population: Population) -> list[str]:
+    if not study.group_by:
+        return []
+    counts = {
+        split: len(patient_set.targets.keys() - patient_set.groups.keys())
+        for split, patient_set in population.external.items()
+    }
+    return [
+        f"Patients of {split} who have no {study.group_by} to compare with the training patients': {count:,}"
+        for split, count in counts.items()
+        if count
+    ]

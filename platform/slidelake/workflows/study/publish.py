@@ -1,0 +1,69 @@
+"""Writing a finished run's report, and logging the run, once."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from slidelake._util import remote
+from slidelake._util.console import log
+from slidelake._util.outputs import file_name
+from slidelake._util.settings import digest
+from slidelake.data.store.runs import Run, latest_run, read_runs
+from slidelake.data.store.store import Store
+from slidelake.reports.results import Results
+from slidelake.tracking.server import Server
+
+
+def report_uri(store: Store, study: str) -> str:
+    return f"{store.root}/reports/{file_name(study)}.html"
+
+
+def _receipts(store: Store, server: Server) -> str:
+    """Inside the lake's own MLflow folder, so that they go when it does."""
+    return f"{server.folder or f'{store.root}/reports'}/.logged"
+
+
+def publish(store: Store, server: Server, results: Results) -> None:
+    # A receipt spares a finished study the seconds that importing MLflow takes.
+    study = results.run.study
+    if remote.exists(_receipt(store, server, results.run)) and remote.exists(report_uri(store, study)):
+        return
+    _write(store, server, results)
+    # The report and MLflow's tags must end as the latest run's, whichever process writes them last.
+    while (latest := latest_run(store, study)).id != results.run.id:
+        log.warning("Another run of %s has finished since this one. SQL, the report and MLflow show that one.", study)
+        results = Results(store, latest)
+        _write(store, server, results)
+
+
+def _write(store: Store, server: Server, results: Results) -> None:
+    from slidelake.reports.study_page import study_page
+    from slidelake.tracking.mlflow_logging import log_run
+    from slidelake.workflows.predict.saved_model import Model
+
+    def save_model(population: str, folder: Path) -> None:
+        Model.from_run(store, results.run, population=population).save(folder)
+
+    page = study_page(results)
+    remote.write_bytes(report_uri(store, results.run.study), page.encode())
+    log_run(server, store, results, page, save_model)
+    remote.write_bytes(_receipt(store, server, results.run), b"")
+
+
+def _receipt(store: Store, server: Server, run: Run) -> str:
+    return f"{_receipts(store, server)}/{digest(run.id, server.shown)}"
+
+
+def retract(store: Store, runs: list[Run]) -> None:
+    """Delete what was published of runs that are about to be deleted."""
+    latest = {run.study: run.id for run in read_runs(store)}
+    for run in runs:
+        if latest[run.study] == run.id:
+            system, path = remote.filesystem(report_uri(store, run.study))
+            with suppress(FileNotFoundError):
+                system.delete_file(path)
+    if runs and remote.exists(f"{store.root}/mlflow"):
+        from slidelake.tracking.mlflow_logging import forget_runs
+
+        forget_runs(server := Server.own(store.root), runs)
+        shutil.rmtree(_receipts(store, server), ignore_errors=True)  # a later run may have shared their configurations
