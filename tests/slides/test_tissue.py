@@ -99,9 +99,11 @@ def test_a_section_that_is_out_of_focus_is_not_ink(radius):
     assert not assert_finds(cv2.GaussianBlur(scan(section(where)), (0, 0), 3), where).ink.any()
 
 
-def test_a_needle_biopsy_that_is_out_of_focus_is_not_a_stroke():
-    core = line((60, 190), (580, 190), 70)
-    assert not assert_finds(scan(film(core, (190, 130, 175), blur=2)), core).ink.any()
+@pytest.mark.parametrize("colour", [(190, 130, 175), (170, 105, 150)], ids=["pale", "dark"])
+def test_a_needle_biopsy_that_is_even_or_out_of_focus_is_not_a_stroke(colour):
+    core = line((60, 80), (580, 80), 70)
+    sharp = disc(300, 280, 70)
+    assert not assert_finds(scan(film(core, colour, blur=2) + section(sharp)), core | sharp).ink.any()
 
 
 @pytest.mark.parametrize("colour", [(145, 105, 145), (240, 115, 145), (170, 120, 85)], ids=["lymphoid", "scar", "DAB"])

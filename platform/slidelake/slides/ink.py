@@ -15,6 +15,7 @@ from slidelake.slides import masks
 from slidelake.slides.appearance import CELL_UM, CELLS_PER_MM2, DENSE, TINTED, Appearance, cells, sample
 
 _DARK = 0.8  # optical density
+_DARKER = 1.4  # times as dark as other ink, for ink that has the hue of a stain
 # Grains. Tissue that is in focus has from 5, if it is dark and even, to over 100.
 _BARE, _FLAT, _DULL = 1.5, 3.0, 10.0
 _SMALLEST_MARK = 0.02 * CELLS_PER_MM2
@@ -98,7 +99,7 @@ def _coloured_marks(look: Appearance, hues: _Palette, tissue_grain: float) -> np
     # Over eosin, black ink has the hue of a lymph node, and red ink that of a scar. But both are far darker.
     dark = _dark(look, hues.dense)
     black = look.density - look.chroma > dark
-    red = look.density > 1.4 * dark
+    red = look.density > _DARKER * dark
     marks |= hues.where(_BLACK, black & (look.grain < _between(0.25 * tissue_grain, _BARE, 4)))
     marks |= hues.where(_SCARLET, red & (look.grain < _between(0.15 * tissue_grain, 1, 2)))
     marks = masks.without_small(masks.closed(marks, 3), _SMALLEST_MARK)
@@ -123,17 +124,17 @@ def _bare_strokes(look: Appearance, dense: np.ndarray, tissue_grain: float) -> n
     lengths = areas * CELL_UM**2 / widths
     densities = look.density[flat]
     long = lengths > np.maximum(_SHORTEST_STROKE_UM, 4 * widths)
-    dark = mean(densities) > _dark(look, dense)
     glass = (look.density < TINTED) & (look.detail < 1 + 2 * look.noise)
     rims = depths < 1.5
     on_glass = mean(rims & masks.dilated(glass, cells(_FRINGE_UM))[flat]) > 0.75 * mean(rims)
     grains = np.maximum(look.grain[flat], look.coarse_detail[flat] / np.maximum(densities, DENSE))
     bare = mean(grains < _between(0.2 * tissue_grain, _BARE, _FLAT)) > 0.5
-    if np.count_nonzero(dense & (look.grain > _DULL)) < 0.05 * np.count_nonzero(dense):
-        # Nothing is sharp, so what has the colours of H&E may be a section that is out of focus.
-        on_glass &= mean(look.pink_or_purple[flat]) < 0.5
+    darkness = mean(densities) / _dark(look, dense)
+    # What has the colours of H&E may be a biopsy that is even or out of focus, so it must be darker still.
+    like_stain = mean(look.pink_or_purple[flat] & (look.chroma[flat] > 0.25 * densities)) > 0.5
+    bare &= ~like_stain | (darkness > _DARKER)
     marks = np.zeros_like(flat)
-    marks[flat] = (bare & ((long & dark) | on_glass))[regions]
+    marks[flat] = (bare & ((long & (darkness > 1)) | on_glass))[regions]
     return marks
 
 
