@@ -19,7 +19,7 @@ TINTED, DENSE = 0.06, 0.15
 _SAMPLES = 40_000
 _USUAL_GLASS = 243
 _DARKEST_GLASS, _GLASS_TINT, _GLASS_DETAIL = 150, 35, 1.5  # grey levels
-_BLANK, _NEARLY_BLANK = 253, 246  # what a scanner has not scanned, it fills with white
+_BLANK, _NEARLY_BLANK = 253, 250  # what a scanner has not scanned, it fills with white
 
 
 @dataclass(frozen=True)
@@ -149,9 +149,10 @@ def _find_glass(colours: np.ndarray, detail: np.ndarray) -> tuple[np.ndarray, fl
         return np.full(3, 255.0), 0.0
     noise = float(np.quantile(detail[pale], 0.1))
     smooth = pale & (detail <= 2 * noise + 0.25)
+    # Glass ends in a step where the scan ends. What fades into white is a faint section, on glass that is clipped.
+    if white.mean() > pale.mean() and np.quantile(darkest[smooth], 0.9) >= _NEARLY_BLANK:
+        return np.full(3, 255.0), 0.0
     glass = np.median(colours[smooth], axis=0)
-    if glass.min() > _NEARLY_BLANK and white.mean() > pale.mean():
-        return np.full(3, 255.0), 0.0  # that was a very faint section, and the scanner clips its glass to white
     # Where there is no glass, that was pale tissue or a smudge. Tissue is never brighter than its glass.
     textured = colours[(detail > np.clip(3 * noise, _GLASS_DETAIL, 3 * _GLASS_DETAIL)) & ~white]
     if len(textured) and (brightest := np.quantile(textured, 0.9, axis=0)).min() > glass.min() + 3:
