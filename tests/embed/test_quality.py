@@ -10,7 +10,7 @@ import pytest
 from benchmarks.slides import write_slide
 from slidelake.data.sql.session import Session
 from slidelake.data.store.store import Store, StoredExtractor
-from slidelake.errors import PartlyFailedError
+from slidelake.errors import InputError, PartlyFailedError
 from slidelake.slides.quality import BLURRED, measure_sharpness
 from slidelake.workflows.study.preparation import resolve_populations
 from slidelake.workflows.study.study_data import assemble_study_data
@@ -21,10 +21,10 @@ from tests.store.filling import DIM, METHOD, add_labels, enter, rows_of, vectors
 SOUND = {"filter_version": 2, "tissue_mm2": 100.0, "ink_mm2": 0.0, "blur": 0.0, "red": 200, "green": 120, "blue": 180}
 
 
-def store_measures(lake, slides, *, method="stained"):
+def store_measures(lake, slides, *, method="stained", stain="none"):
     """Slides that differ from a sound one by the given measures."""
     store = Store(lake.uri)
-    record = METHOD | {"extractor": METHOD["extractor"] | {"recipe": {"tissue": method}}}
+    record = METHOD | {"extractor": METHOD["extractor"] | {"recipe": {"tissue": method, "stain": stain}}}
     store.register(StoredExtractor("e", DIM, False, record))
     enter(store, slides, mpp=0.25)
     table = store.vectors(store.extractor("e"))
@@ -84,17 +84,36 @@ def test_the_slides_to_look_at_come_worst_first_with_their_reasons(lake):
     assert len(lake.query("slides_to_review", cohort="c", extractor="e", least="0").fetchall()) == 9
 
 
-@pytest.mark.parametrize(("method", "first", "noted"), [("stained", None, 1), ("stained", 2, 0), ("otsu", None, 0)])
-def test_a_study_says_when_it_mixes_versions_of_the_filter(lake, tmp_path, method, first, noted):
-    slides = {f"p{number}": {"filter_version": first if number < 3 else 2} for number in range(12)}
-    store_measures(lake, slides, method=method)
+def assemble_study(lake, tmp_path, **settings):
     add_labels(lake, tmp_path, "patient,y\n" + "".join(f"p{number},{number}\n" for number in range(12)))
     study = {"name": "s", "patients": "SELECT cohort, patient, y AS target FROM labels", "task": {"kind": "regression"}}
-    study = load_study(study | {"folds": 2, "grid": {"extractor": "e", "model": "linear"}})
+    study = load_study(study | settings | {"folds": 2, "grid": {"extractor": "e", "model": "linear"}})
     session = Session(store := Store(lake.uri))
     (population,) = resolve_populations(session, study)
-    notes = assemble_study_data(store, session, study, population).notes
+    return assemble_study_data(store, session, study, population)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "first", "noted"),
+    [({}, None, 1), ({}, 2, 0), ({"method": "otsu"}, None, 0), ({"method": "none", "stain": "macenko"}, None, 1)],
+)
+def test_a_study_says_when_it_mixes_versions_of_the_filter(lake, tmp_path, recipe, first, noted):
+    slides = {f"p{number}": {"filter_version": first if number < 3 else 2} for number in range(12)}
+    store_measures(lake, slides, **recipe)
+    notes = assemble_study(lake, tmp_path).notes
     assert sum("3 slides by version 1, 9 slides by version 2" in note for note in notes) == noted == len(notes)
+
+
+def test_a_study_blames_its_condition_when_no_patch_has_the_measure(lake, tmp_path):
+    store_measures(lake, {f"p{number}": {} for number in range(12)})
+    with pytest.raises(InputError, match="12: the `patches` condition is false or NULL for every patch of e"):
+        assemble_study(lake, tmp_path, patches="sharpness >= 0.2")
+
+
+def test_a_slide_that_is_smaller_than_a_patch_is_not_called_blank(lake, tiny, tmp_path):
+    lake.add_slides("c", write_slide(tmp_path / "a.svs", tissue(512, 512), mpp=0.5))
+    with pytest.raises(PartlyFailedError, match=r"mm² of tissue give no patch.*use smaller patches"):
+        lake.embed("c", tiny, recipe="patch_px=1024")
 
 
 def test_the_previews_index_puts_the_worst_first_and_keeps_names_as_text(lake, tmp_path):

@@ -14,6 +14,7 @@ from slidelake.data.sql.bag_rows import assemble_bags
 from slidelake.data.sql.session import Session
 from slidelake.data.sql.status import study_states
 from slidelake.data.store.store import Store
+from slidelake.workflows.predict.saved_model import Model
 
 ARCHIVE = Path(__file__).with_name("format-1.tar.xz")
 
@@ -90,6 +91,14 @@ def test_its_model_knows_the_slides_that_it_was_trained_on(lake, folder):
     copy = (folder / "slides" / "scan05a.svs").rename(folder / "renamed.svs")
     scores = lake.predict(folder / "model", copy, weights=folder / "tiny.safetensors")
     assert scores["trained_on"].to_pylist() == [True]
+
+
+def test_its_model_says_when_a_newer_filter_cuts_the_slides(lake, folder, caplog):
+    assert Model.load(folder / "model").card.filter_versions == (1,)
+    card = folder / "model" / "model.json"
+    card.write_text(card.read_text().replace('"tissue": "none"', '"tissue": "stained"'))
+    lake.predict(folder / "model", folder / "new", weights=folder / "tiny.safetensors")
+    assert "new-dark, new-pale and the model's training slides were cut by different versions" in caplog.text
 
 
 def test_its_inputs_are_recognised_where_they_now_lie(lake, folder, recorded):

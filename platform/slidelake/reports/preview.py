@@ -1,5 +1,6 @@
 """Pictures of what a recipe keeps, before anything is embedded."""
 
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -27,7 +28,9 @@ def preview(slides: Sequence[SlideRow], tiling: Tiling, folder: Path) -> dict[st
     failures: dict[str, str] = {}
     reader = loky.ProcessPoolExecutor(1)  # unlike the standard library's, it does not run the user's script again
     try:
-        with progress("Drawing", len(slides)) as show:
+        with progress("Drawing", len(slides)) as show, warnings.catch_warnings():
+            # A large slide after a small one looks like a leak to loky. The restart does no harm.
+            warnings.filterwarnings("ignore", "A worker was restarted")
             for done, row in enumerate(slides, 1):
                 name = row["slide"]
                 try:

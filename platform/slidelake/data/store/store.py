@@ -41,6 +41,14 @@ class StoredExtractor:
     def table(self) -> str:
         return "embeddings_" + re.sub(r"[^a-z0-9]", "_", self.name.lower())
 
+    @property
+    def depends_on_filter(self) -> bool:
+        """Whether the default tissue filter chooses its patches, or those from which Macenko's stains are estimated."""
+        if self.imported:
+            return False
+        recipe = self.record["extractor"]["recipe"]
+        return bool(recipe["tissue"] == "stained" or recipe["stain"] != "none")
+
 
 @dataclass(frozen=True)
 class Contents:

@@ -134,7 +134,13 @@ def _finish(reading: Reading) -> Outcome:
     outcome.worked_s = sum(lap() for lap in reading.working)
     outcome.waited_s = sum(lap() for lap in reading.waiting)
     if not any(map(len, reading.corners)):
-        reading.fail(SlideError("no tissue was found. Look at `slidelake preview`, and exclude it if it is blank"))
+        cause = "no tissue was found. Look at `slidelake preview`, and exclude it if it is blank"
+        if reading.survey and reading.survey.tissue_mm2:
+            cause = (
+                f"its {reading.survey.tissue_mm2:.2g} mm² of tissue give no patch. "
+                "Look at `slidelake preview`, and use smaller patches or exclude it"
+            )
+        reading.fail(SlideError(cause))
     if not outcome.failure:
         assert reading.survey is not None
         outcome.corners = np.concatenate(reading.corners)

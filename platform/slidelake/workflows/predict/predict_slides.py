@@ -97,6 +97,7 @@ class _Prediction:
         with self._draft_folder() as draft:
             bags, rows, failures = self._bags(), [], self._losses.failures
             self._trained_on = self._training_patients()
+            self._warn_of_other_filters(bags)
             with progress("Predicting", len(bags)) as show:
                 for done, (patient, parts) in enumerate(bags.items(), 1):
                     try:
@@ -144,6 +145,16 @@ class _Prediction:
             if listed := sorted(slides - failed.keys()):
                 log.warning("Left out %s, %s: %s.", counted(len(listed), "slide"), why, some(listed))
         return {patient: parts for (_, patient), parts in bags.items()}
+
+    def _warn_of_other_filters(self, bags: dict[str, list[Part]]) -> None:
+        known = self._model.card.filter_versions
+        others = [part.slide for parts in bags.values() for part in parts if part.filter_version not in (None, *known)]
+        if known and others and self._extractor.depends_on_filter:
+            log.warning(
+                "%s and the model's training slides were cut by different versions of the tissue filter, which can "
+                "shift the scores. Remove the older vectors, embed again, and run the study again if it used them.",
+                some(others),
+            )
 
     def _training_patients(self) -> set[str]:
         """Any of a patient's slides may tell, even one that is left out of their score."""

@@ -18,6 +18,7 @@ from slidelake._util.outputs import replacing
 from slidelake._util.settings import Settings, digest
 from slidelake._util.version import __version__
 from slidelake.data.store import runs
+from slidelake.data.store.schemas import FIRST_FILTER
 from slidelake.data.store.store import Store, StoredExtractor
 from slidelake.errors import InputError, counted, unknown
 from slidelake.models.network import Network
@@ -27,7 +28,13 @@ from slidelake.training import novelty
 from slidelake.training.configuration import Configuration, configure
 from slidelake.workflows.predict.conditions import Names, without_names
 from slidelake.workflows.predict.first_format import upgraded
-from slidelake.workflows.predict.training_set import lake_of_run, names_of, training_fingerprints, training_names
+from slidelake.workflows.predict.training_set import (
+    lake_of_run,
+    names_of,
+    training_filters,
+    training_fingerprints,
+    training_names,
+)
 
 FORMAT_VERSION = 2
 _CARD, _WEIGHTS = "model.json", "weights.safetensors"
@@ -53,6 +60,8 @@ class Card(Settings):
     salt: str
     trained_on: list[str]
     """Salted digests of the training slides' fingerprints. Format 1 has digests of names among them."""
+    filter_versions: tuple[int, ...] = (FIRST_FILTER,)
+    """Of the tissue filter, on the training slides."""
 
 
 @dataclass(frozen=True)
@@ -208,6 +217,7 @@ class Model:
             bounds=own["bounds"],
             salt=run.id,
             trained_on=sorted(_salted(run.id, training_fingerprints(store, run, population, extractor.name))),
+            filter_versions=tuple(sorted(training_filters(store, run, population, extractor.name))),
         )
         confidential = Confidential(training_names(store, run, population), slides, patches, in_slides + in_patches)
         return cls(card, tensors, confidential)

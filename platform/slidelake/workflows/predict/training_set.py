@@ -7,6 +7,7 @@ from slidelake._util.console import log
 from slidelake.data.sql.bag_rows import PatientKey
 from slidelake.data.store.fingerprints import fingerprints
 from slidelake.data.store.runs import Run
+from slidelake.data.store.schemas import FIRST_FILTER
 from slidelake.data.store.store import Store
 from slidelake.errors import InputError
 
@@ -40,6 +41,15 @@ def training_fingerprints(store: Store, run: Run, population: str, extractor: st
     if not any(found.values()):
         log.warning("The training slides of %s have left the lake, so its model cannot recognise them.", run.study)
     return {fingerprint for own in found.values() for fingerprint in own}
+
+
+def training_filters(store: Store, run: Run, population: str, extractor: str) -> set[int]:
+    """The versions of the tissue filter that cut the training slides."""
+    store = lake_of_run(store, run)
+    patients = _fitted_patients(run, population)
+    stored = store.extractors().get(extractor)
+    entries = store.contents(stored).current.values() if stored else []
+    return {entry.filter_version or FIRST_FILTER for entry in entries if (entry.cohort, entry.patient) in patients}
 
 
 def _fitted_patients(run: Run, population: str) -> dict[PatientKey, int]:

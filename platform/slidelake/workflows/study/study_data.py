@@ -78,7 +78,9 @@ def assemble_study_data(snapshot: Store, session: Session, study: Study, populat
     bags = {name: chosen_bags(session, population, name, study.patches) for name in names}
     _leave_out_unchosen(population, slides)
     for name in names:
-        population.keep(bags[name], f"no vectors of {name}")
+        embedded = chosen_bags(session, population, name, None) if study.patches else bags[name]
+        population.keep(embedded, f"no vectors of {name}")
+        population.keep(bags[name], f"the `patches` condition is false or NULL for every patch of {name}")
     patients, targets, task = population.patients, population.targets, population.own.task
     sources = {
         name: BagSource(
@@ -152,13 +154,12 @@ def _check(name: str, configuration: Configuration, source: BagSource, session: 
 
 
 def mixed_filter_notes(extractor: StoredExtractor, bags: list[list[Part]]) -> list[str]:
-    """Only the default filter has changed. `otsu` and `none` keep the same patches in every version."""
     versions = Counter(part.filter_version for bag in bags for part in bag if part.filter_version)
-    if len(versions) < 2 or extractor.record["extractor"]["recipe"]["tissue"] != "stained":
+    if len(versions) < 2 or not extractor.depends_on_filter:
         return []
     counts = ", ".join(f"{counted(count, 'slide')} by version {version}" for version, count in sorted(versions.items()))
     return [
-        f"The patches of {extractor.name} were chosen by different versions of the tissue filter: {counts}. "
+        f"The slides of {extractor.name} were cut by different versions of the tissue filter: {counts}. "
         "A model may learn the difference. To cut all alike, run "
         f"`slidelake remove COHORT --extractor {extractor.name}` for each cohort with older slides, and embed again"
     ]
