@@ -131,7 +131,7 @@ def test_a_filter_on_a_patient_and_their_patches_opens_no_other_patients_file(la
 
 def test_show_tables_lists_only_the_documented_relations(full):
     listed = {name for (name,) in full.sql("show tables;").fetchall()}
-    page = (Path(__file__).parents[2] / "docs" / "sql.md").read_text().partition("## Named queries")[0]
+    page = (Path(__file__).parents[2] / "docs/reference/sql.md").read_text().partition("## Named queries")[0]
     documented = re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)
     assert listed == {name.replace("NAME", extractor) for name in documented for extractor in ("e", "other")}
 

@@ -1,6 +1,6 @@
 """Telling tissue from glass, ink, dirt, bubbles and the coverslip's edge, in an RGB overview at `OVERVIEW_MPP`.
 
-docs/tissue.md gives the reasons for the rules. A change in what they keep needs a new `FILTER_VERSION`.
+docs/reference/tissue.md gives the reasons for the rules. A change in what they keep needs a new `FILTER_VERSION`.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The columns of every table. docs/lake.md says what they mean."""
+"""The columns of every table. docs/reference/lake.md says what they mean."""
 
 import pyarrow as pa
 
