@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +7,7 @@ import lance
 import lancedb
 import numpy as np
 import pyarrow as pa
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -191,3 +193,10 @@ def test_writers_that_race_to_widen_an_older_table_all_land(tmp_path):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(write, range(4)))
     assert Table(str(tmp_path), "t", newer).read().sort_by("score")["score"].to_pylist() == [0, 1, 2, 3, None]
+
+
+def test_a_record_keeps_its_keys_order_and_numbers_when_a_model_card_validates_it():
+    record = {"later": [1], "method": {"precision": "fp8", "patch_um": 256, "mpp": 1}, "extractor": {"dim": DIM}}
+    stored = json.dumps({"name": "e", "dim": DIM, "imported": False, "record": record})
+    adapter = pydantic.TypeAdapter(StoredExtractor)
+    assert json.dumps(adapter.dump_python(adapter.validate_json(stored), mode="json")) == stored

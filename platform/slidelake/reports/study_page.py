@@ -2,8 +2,8 @@
 
 import shlex
 from collections.abc import Iterator
-from typing import Any
 
+from slidelake.data.store.store import StoredExtractor
 from slidelake.encoders.catalogue import ENCODERS
 from slidelake.errors import some
 from slidelake.reports import comparisons
@@ -58,7 +58,7 @@ def _patients(results: Results) -> Iterator[Block]:
                 rows.append(["", f"left out: {why}", f"{len(patients):,}", ""])
         rows += [["", "", "", note] for note in described["notes"]]
         for name, extractor in described["extractors"].items():
-            for source in _pretrained_on(extractor):
+            for source in _pretrained_on(StoredExtractor(**extractor)):
                 if any(source in f"{cohort} {patient}".upper() for cohort, patient in described["patients"]):
                     overlaps.add((name, source))
     yield table("", ["", "", "Patients", ""], rows)
@@ -85,10 +85,10 @@ def _queries(results: Results) -> Iterator[list[str]]:
             yield [str(Setting(population, split)), *(some(names, 10) for names in lists)]
 
 
-def _pretrained_on(extractor: dict[str, Any]) -> tuple[str, ...]:
-    if not extractor["imported"]:
-        return tuple(extractor["record"]["extractor"]["encoder"]["pretrained_on"])
-    known = ENCODERS.get((extractor["record"]["method"]["encoder"] or extractor["name"]).lower())
+def _pretrained_on(extractor: StoredExtractor) -> tuple[str, ...]:
+    if not extractor.imported:
+        return tuple(extractor.record["extractor"]["encoder"]["pretrained_on"])
+    known = ENCODERS.get((extractor.record["method"]["encoder"] or extractor.name).lower())
     return known.pretrained_on if known else ()
 
 

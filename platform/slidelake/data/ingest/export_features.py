@@ -59,8 +59,10 @@ def export_features(store: Store, cohort: str, folder: Path, *, extractor: str, 
 
 
 def _features(rows: pa.Table, extractor: StoredExtractor, slide: dict[str, Any], format: Format) -> Features:
-    method, extent = extractor.record["method"], rows["extent"][0].as_py()
+    method = extractor.record["method"]
+    extent = rows["extent"][0].as_py()
     if not extractor.imported:
+        assert method["patch_px"]
         method = {
             "encoder": extractor.name,
             "patch_px": method["patch_px"],
@@ -75,5 +77,8 @@ def _features(rows: pa.Table, extractor: StoredExtractor, slide: dict[str, Any],
         as_corners(rows, "x_um", "y_um"),
         extent,
         size=(slide["width"], slide["height"]) if slide["width"] else None,
-        **method,
+        encoder=method.get("encoder"),
+        patch_px=method.get("patch_px"),
+        patch_um=method.get("patch_um"),
+        magnification=method.get("magnification"),
     )

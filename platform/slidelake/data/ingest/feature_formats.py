@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from slidelake.data.store.extractor_record import Method
 from slidelake.data.store.vectors import as_corners
 from slidelake.errors import SlideError
 
@@ -43,9 +44,11 @@ class Features:
     is_stamp_1: bool = False
 
     @property
-    def method(self) -> dict[str, Any]:
+    def method(self) -> Method:
         """What the file says of how it was made."""
-        return {key: getattr(self, key) for key in _METHOD}
+        return Method(
+            encoder=self.encoder, patch_px=self.patch_px, patch_um=self.patch_um, magnification=self.magnification
+        )
 
 
 def read_features(path: Path, stamp_1_um: float = STAMP_1_UM) -> Features:

@@ -5,16 +5,18 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import lance
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import fs
+from pydantic import GetPydanticSchema
 
 from slidelake._util import remote
 from slidelake._util.settings import digest
 from slidelake.data.store import schemas
+from slidelake.data.store.extractor_record import ExtractorRecord
 from slidelake.data.store.slide_index import Entry, SlideKey
 from slidelake.data.store.table import Table
 from slidelake.data.store.vectors import VectorTable
@@ -27,15 +29,18 @@ _LONGEST_NAME = 100
 _SNAPSHOT = "snapshot-"
 _ARROW_TYPES = {str: pa.string(), float | None: pa.float64()}
 _UNSEEN_BY_SQL = ("fits", "former_slides", "purged")
+# A model's card is validated by pydantic, which would reorder, convert or refuse the keys of a typed record.
+_AS_STORED = GetPydanticSchema(lambda _, handler: handler(dict[str, Any]))
 
 
 @dataclass(frozen=True)
 class StoredExtractor:
+    """A row of `extractors`: the name of one way of making vectors."""
+
     name: str
     dim: int
     imported: bool
-    record: dict[str, Any]
-    """Its `method` holds everything that vectors must share to share this name."""
+    record: Annotated[ExtractorRecord, _AS_STORED]
 
     @property
     def table(self) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from slidelake._util.settings import Settings
+from slidelake.data.store.extractor_record import ExtractorRecord
 from slidelake.data.store.store import Store, StoredExtractor, require_same
 from slidelake.encoders.catalogue import ENCODERS, find_encoder
 from slidelake.encoders.extractor import Extractor, Precision
@@ -122,8 +123,12 @@ def _stamp(encoder: Encoder) -> str | None:
 
 
 def as_stored(extractor: Extractor) -> StoredExtractor:
-    record = {"method": extractor.method, "extractor": extractor.model_dump(mode="json")}
-    return StoredExtractor(extractor.name, extractor.dim, False, record | {"weights_stamp": _stamp(extractor.encoder)})
+    record = {
+        "method": extractor.method,
+        "extractor": extractor.model_dump(mode="json"),
+        "weights_stamp": _stamp(extractor.encoder),
+    }
+    return StoredExtractor(extractor.name, extractor.dim, False, cast(ExtractorRecord, record))
 
 
 def as_extractor(stored: StoredExtractor) -> Extractor:
