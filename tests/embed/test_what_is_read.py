@@ -32,6 +32,8 @@ def test_a_folder_scan_adds_or_names_every_file_that_looks_like_a_slide(lake, tm
     write_zarr(folder / "e.ome.zarr", section(128, 128))
     write_vsi(folder / "f.vsi", {10001: section(128, 128)})
     (folder / "IM0001").write_bytes(bytes(128) + b"DICM")
+    with (folder / "j.tmap").open("wb") as unknown:
+        unknown.truncate(30_000_000)
     for name in ("a.kfb", "g.kfb", "h.png", "i.ndpi.gz", "notes.docx", "c.TIF.xml"):
         (folder / name).write_bytes(b"?")
     with pytest.raises(PartlyFailedError) as refusal:
@@ -39,11 +41,19 @@ def test_a_folder_scan_adds_or_names_every_file_that_looks_like_a_slide(lake, tm
     assert column(lake, "mpp") == dict.fromkeys("abce", 0.5)
     assert "g.kfb: it is a KFBIO slide" in str(refusal.value)
     assert "f.vsi: it does not state its scale" in str(refusal.value)
-    assert "Passed over 5 files" in caplog.text
-    assert all(name in caplog.text for name in ("a.kfb", "d.svs.part", "h.png", "i.ndpi.gz", "IM0001"))
+    assert "Passed over 6 files" in caplog.text
+    assert all(name in caplog.text for name in ("a.kfb", "d.svs.part", "h.png", "i.ndpi.gz", "j.tmap", "IM0001"))
 
     shutil.move(folder / "e.ome.zarr", tmp_path)
     assert lake.add_slides("c", tmp_path / "e.ome.zarr") == {"moved": 1}
+
+
+def test_an_export_names_the_slides_whose_coordinates_span_scenes(lake, tmp_path, tiny, caplog):
+    two = write_ome(tmp_path / "two.ome.tif", ("A", 0.5, SCAN), ("B", 0.5, section()))
+    lake.add_slides("c", two, tagged(tmp_path / "one.tif", 0.5))
+    lake.embed("c", tiny)
+    lake.export_features("c", tmp_path / "features", extractor="tiny", format="trident")
+    assert "several scenes: two." in caplog.text
 
 
 def test_objects_are_grouped_into_slides_by_their_names():

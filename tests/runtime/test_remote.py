@@ -15,6 +15,7 @@ from slidelake._util import remote
 from slidelake.errors import InputError, PartlyFailedError, SlidelakeError
 from tests.runtime.cohort import SLIDES, assert_complete
 from tests.runtime.relay import relay
+from tests.slides.layouts import section, write_vsi, write_zarr
 from tests.slides.mirax import mirax_slide
 from tests.slides.pictures import tissue
 from tests.store.filling import assert_holds, fill, rows_of, vectors_of, write_h5
@@ -67,6 +68,17 @@ def test_slides_of_several_files_are_found_and_their_changes_noticed(s3, lake, r
         lake.add_slides("c", uri := s3.upload(tmp_path / "slides", "several"))
     s3.upload(mirax_slide(tmp_path / "other.mrxs", tissue(768, 512), mpp=0.5).with_suffix(""), "several/a b")
     assert lake.add_slides("c", f"{uri}/a b.mrxs") == {"changed (to be embedded again)": 1}
+
+
+@pytest.mark.cluster
+def test_zarr_and_vsi_slides_are_found_among_objects(s3, lake, tmp_path, caplog):
+    write_zarr(tmp_path / "slides" / "a.ome.zarr", section())
+    write_vsi(tmp_path / "slides" / "b c.vsi", {10001: section(seed=1)})
+    (tmp_path / "slides" / "d.png").write_bytes(b"?")
+    uri = s3.upload(tmp_path / "slides", "formats")
+    assert lake.add_slides("c", uri, mpp=0.5) == {"added": 2}
+    assert "d.png: A PNG or JPEG picture on S3" in caplog.text
+    assert lake.add_slides("c", f"{uri}/a.ome.zarr", f"{uri}/b c.vsi") == {"unchanged": 2}
 
 
 @pytest.mark.cluster

@@ -17,9 +17,11 @@ _CONVERTED = "This format cannot be read, and the slide of the same name is take
 _TIFF = "This is a TIFF file without a slide's extension. If it is a whole slide, rename it"
 _DICOM = "This is a DICOM file without the extension .dcm. If it is part of a slide, rename it"
 _PACKED = "This looks like a packed slide. Unpack it"
+_LARGE = "This is as large as a slide, but in no known format. If it is one, unpack it or export it as OME-TIFF"
+_SMALLEST_SLIDE_BYTES = 20_000_000
 _ARCHIVES = (".zip", ".gz", ".tar", ".tgz", ".7z", ".bz2", ".xz")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_NO_SLIDES = {".dcm", ".csv", ".tsv", ".txt", ".xml", ".json", ".geojson", ".npy", *FEATURE_SUFFIXES}
+_NO_SLIDES = {".dcm", ".csv", ".tsv", ".txt", ".xml", ".json", ".geojson", ".npy", ".npz", *FEATURE_SUFFIXES}
 
 
 def find_slides(
@@ -66,14 +68,14 @@ def find_objects(uris: Sequence[str], pass_over: PassOver) -> Iterator[str]:
 def _slide_files(entries: Sequence[Path], pictures: bool, pass_over: PassOver) -> set[Path]:
     suffixes = {entry: entry.suffix.lower() for entry in entries}
     readable = {slide_name(entry) for entry in entries if suffixes[entry] in SLIDE_SUFFIXES - UNREAD_FORMATS.keys()}
-    # A VMS slide keeps its pixels, its map and its macro image in JPEG files that begin with its name.
+    # A VMS or VMU slide keeps its pixels, its map and its macro image in files that begin with its name.
     hamamatsu = tuple(entry.stem for entry in entries if suffixes[entry] in (".vms", ".vmu"))
     slides = set()
     for entry, suffix in suffixes.items():
         reason = None
         if suffix in UNREAD_FORMATS and slide_name(entry) in readable:
             reason = _CONVERTED
-        elif suffix in PICTURE_SUFFIXES and entry.name.startswith(hamamatsu):
+        elif suffix in (*PICTURE_SUFFIXES, ".ngr") and entry.name.startswith(hamamatsu):
             continue
         elif suffix in SLIDE_SUFFIXES or (pictures and suffix in PICTURE_SUFFIXES):
             slides.add(entry)
@@ -82,20 +84,23 @@ def _slide_files(entries: Sequence[Path], pictures: bool, pass_over: PassOver) -
         elif suffix in _ARCHIVES and SLIDE_SUFFIXES.intersection(map(str.lower, entry.suffixes)):
             reason = _PACKED
         elif suffix not in _NO_SLIDES:
-            reason = _by_signature(entry)
+            reason = _by_content(entry)
         if reason:
             pass_over(str(entry), reason)
     return slides
 
 
-def _by_signature(path: Path) -> str | None:
+def _by_content(path: Path) -> str | None:
     if not path.is_file() or path.name == "DICOMDIR":  # reading a pipe would wait for ever
         return None
     try:
         with path.open("rb") as file:
             start = file.read(132)
+        size = path.stat().st_size
     except OSError:
         return None
     if start[128:] == b"DICM":
         return _DICOM
-    return _TIFF if start.startswith(_TIFF_SIGNATURES) else None
+    if start.startswith(_TIFF_SIGNATURES):
+        return _TIFF
+    return _LARGE if size >= _SMALLEST_SLIDE_BYTES else None

@@ -10,7 +10,7 @@ from slidelake._util.outputs import is_formula, replacing, write_csv
 from slidelake.data.ingest.feature_formats import STAMP_1_UM, Features, Format, write_features, write_parquet
 from slidelake.data.store.store import Store, StoredExtractor
 from slidelake.data.store.vectors import as_corners, as_matrix
-from slidelake.errors import InputError, SlideError, counted, refuse, unknown
+from slidelake.errors import InputError, SlideError, counted, refuse, some, unknown
 
 _MICRONS_AT_1X = 10.0
 
@@ -48,6 +48,12 @@ def export_features(store: Store, cohort: str, folder: Path, *, extractor: str, 
     log.info("Wrote %s to %s.", counted(len(written), "slide"), folder)
     if left_out := len(slides) - len(entries):
         log.warning("Left out %s, excluded or without vectors of %s.", counted(left_out, "slide"), extractor)
+    if scenes := [entry.slide for entry in entries if " at x " in (slides[entry.slide]["how_read"] or "")]:
+        log.warning(
+            "These slides have several scenes: %s. Their coordinates lie on one canvas, which other tools do not know. "
+            "The column `how_read` of `slides` gives each scene's corner.",
+            some(scenes),
+        )
     if format == "stamp1" and features.patch_um not in (None, STAMP_1_UM):
         log.warning(
             "STAMP 1's files state no patch size, and most tools assume 256 µm. Read these with "
