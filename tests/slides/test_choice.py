@@ -200,6 +200,12 @@ def test_a_nameless_page_with_the_scans_tags_is_no_scene(tmp_path, others):
     assert slide.is_plain
 
 
+def test_the_first_and_largest_page_is_no_label_though_only_another_has_levels(tmp_path):
+    path = write_pages(tmp_path / "a.tif", (SCAN, False), (OTHER, False), (reduce(OTHER, 2), True))
+    with open_slide(path) as slide:
+        assert len(slide.scenes) == 2
+
+
 def test_a_label_that_is_marked_as_a_level_is_not_read_as_one(tmp_path):
     slide, _ = read_whole(write_pages(tmp_path / "a.tif", (SCAN, False), (LABEL[:128, 200:328], True)))
     assert [layer.downsample for layer in slide.layers] == [1]

@@ -43,6 +43,8 @@ def open_tiff(tiff: TiffFile) -> list[Image]:
 
 def _is_stored_as_label(image: Image, images: list[Image]) -> bool:
     """Writers copy the scan's tags to every page. But a label is small, and has no pyramid where the scan has one."""
+    if image is images[0] is max(images, key=lambda other: other.pixels):
+        return False
     scans = (other for other in images if other.planes and not choice.is_associated(other.name))
     beside_scan = any(not choice.is_flat(scan) or scan.pixels > _FAR_LARGER * image.pixels for scan in scans)
     return choice.is_flat(image) and image.pixels <= _LARGEST_LABEL_PX and beside_scan
