@@ -186,7 +186,7 @@ def _listen(queue: Any, on_event: Callable[[Any], None], ended: threading.Event)
         last = False
         while not last:
             last = ended.wait(0.5)
-            for event in ray.get(queue.event.remote()):
+            for event in ray.get(queue.events.remote()):
                 if isinstance(event, PlacementGroup):  # removing it ends the workers, however we leave
                     cleanup.callback(ray.util.remove_placement_group, event)
                 else:
