@@ -1,10 +1,10 @@
 """What a study's queries were about, for readers outside the lake. The SQL stays there, since it may list patients."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from slidelake.data.sql.syntax import columns_in, parse, walk
+from slidelake.data.store.run_record import RunRecord
 
 _TARGETS = {"target", "time", "event"}
 
@@ -16,7 +16,7 @@ class Outline(NamedTuple):
     other_columns: list[str]
 
 
-def outlines(record: Mapping[str, Any], population: str) -> dict[str, Outline]:
+def outlines(record: RunRecord, population: str) -> dict[str, Outline]:
     """Of a population's own query, as `test`, and of each external set's."""
     study, described = record["study"], record["populations"][population]
     own = study["patients"] if isinstance(study["patients"], str) else study["patients"][population]

@@ -25,8 +25,8 @@ class Setting(NamedTuple):
 class Results:
     def __init__(self, store: Store, run: Run) -> None:
         self.run, self._store = run, store
-        self.populations: dict[str, dict[str, Any]] = run.record["populations"]
-        self.main: str = run.record["main_metric"]
+        self.populations = run.record["populations"]
+        self.main = run.record["main_metric"]
         self.rows: list[dict[str, Any]] = self.table("metrics").to_pylist()
         self._index: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
         for row in self.rows:

@@ -15,6 +15,7 @@ from mlflow.store.artifact.utils.models import get_model_name_and_version
 
 from slidelake._util.settings import digest
 from slidelake.data.store import runs
+from slidelake.data.store.run_record import ConfigurationRecord
 from slidelake.data.store.store import Store
 from slidelake.errors import InputError, SlidelakeError
 from slidelake.reports.results import Results
@@ -136,9 +137,9 @@ class _RunWriter:
         finished.sort(key=lambda run: (run.info.end_time, run.info.run_id), reverse=True)
         return {run.data.tags[_KEY]: run.info.run_id for run in finished}
 
-    def _described(self, population: str, name: str) -> dict[str, Any]:
-        without_fits = {"settings": {"model": name}, "fits": []}  # `trivial` and `selected`
-        return dict(self._results.populations[population]["configurations"].get(name, without_fits))
+    def _described(self, population: str, name: str) -> ConfigurationRecord:
+        without_fits = ConfigurationRecord(settings={"model": name}, fits=[], final=[])  # `trivial` and `selected`
+        return self._results.populations[population]["configurations"].get(name, without_fits)
 
     def _key(self, population: str, name: str) -> str:
         fits = self._described(population, name)["fits"]

@@ -4,9 +4,10 @@ Each key is chosen by name, so that what is added to a run's record later stays 
 because a query may list patients.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
+from slidelake.data.store.run_record import RunRecord
 from slidelake.data.store.runs import Run
 from slidelake.reports.outline import outlines
 
@@ -27,7 +28,7 @@ def run_summary(run: Run) -> dict[str, Any]:
     }
 
 
-def _population(record: Mapping[str, Any], population: str) -> dict[str, Any]:
+def _population(record: RunRecord, population: str) -> dict[str, Any]:
     described, queries = record["populations"][population], outlines(record, population)
     patient_sets = {
         name: _only(patient_set, ("patients", "targets"))
@@ -46,5 +47,5 @@ def _only(values: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: values[key] for key in keys}
 
 
-def _counts(lists: Mapping[str, list[Any]]) -> dict[str, int]:
+def _counts(lists: Mapping[str, Sized]) -> dict[str, int]:
     return {key: len(patients) for key, patients in lists.items()}

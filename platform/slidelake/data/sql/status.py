@@ -13,6 +13,7 @@ from slidelake.data.sql.bag_rows import patients_table
 from slidelake.data.sql.failure import sql_errors
 from slidelake.data.sql.session import Session
 from slidelake.data.sql.syntax import literal, quoted
+from slidelake.data.store.run_record import StudyRecord
 from slidelake.data.store.runs import FIRST_SCORING, Run, read_runs
 from slidelake.data.store.schemas import FIRST_FILTER
 from slidelake.data.store.store import Store
@@ -39,17 +40,16 @@ UP_TO_DATE = "up to date"
 _READS_VECTORS = re.compile(r"\b(embeddings_|means_|nearest\s*\()", re.IGNORECASE)
 
 
-def study_inputs(session: Session, study: Mapping[str, Any]) -> dict[str, str]:
-    """Digests of what a study reads, by what `status` calls each. `study` is as a run's record holds it."""
+def study_inputs(session: Session, study: StudyRecord) -> dict[str, str]:
+    """Digests of what a study reads, by what `status` calls each."""
     results = [_used_values(session, sql, study) for sql in _queries(study)]
     patients = {(row["cohort"], row["patient"]) for rows in results for row in rows}
     session.add("studied_patients", patients_table(list(patients)))
     groups = []
-    for relation in ("labels", "slides") if study["group_by"] else ():
-        with suppress(InputError):  # it has no such column
-            groups += _of_patients(
-                session, f"SELECT cohort, patient, {quoted(study['group_by'])}::TEXT FROM {relation}"
-            )
+    if column := study["group_by"]:
+        for relation in ("labels", "slides"):
+            with suppress(InputError):  # it has no such column
+                groups += _of_patients(session, f"SELECT cohort, patient, {quoted(column)}::TEXT FROM {relation}")
 
     chosen = f"({study['slides']}\n)::BOOLEAN"  # where it is NULL, an external cohort's slides may still be used
     usable = f"FROM slides WHERE excluded IS NULL AND {chosen} IS NOT false"
@@ -66,7 +66,7 @@ def study_inputs(session: Session, study: Mapping[str, Any]) -> dict[str, str]:
     return {"labels": digest(results, groups), "slides": digest(slides), "vectors": digest(vectors)}
 
 
-def _used_values(session: Session, sql: str, study: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _used_values(session: Session, sql: str, study: StudyRecord) -> list[dict[str, Any]]:
     """A query may give other columns too, which have no effect."""
     result = session.sql(sql)
     optional = {"target", "time", "event", str(study["split"]).lower(), str(study["group_by"]).lower()}
@@ -108,7 +108,7 @@ def _state(store: Store, session: Session, run: Run) -> str:
     return f"out of date: {', '.join(changed)} changed" if changed else UP_TO_DATE
 
 
-def _queries(study: Mapping[str, Any]) -> list[str]:
+def _queries(study: StudyRecord) -> list[str]:
     own = [study["patients"]] if isinstance(study["patients"], str) else study["patients"].values()
     return [*own, *study["external"].values()]
 

@@ -50,7 +50,7 @@ def _check_purged(store: Store, stored: list[Entry]) -> Iterator[str]:
     slides: list[Entry | history.SlideState] = [*stored, *history.current_slides(store), *history.former_slides(store)]
     named = {(slide.cohort, slide.patient) for slide in slides} | labelled_patients(store)
     for run in read_runs(store):
-        named.update(map(tuple, run.record["patients"]))
+        named.update((cohort, patient) for cohort, patient in run.record["patients"])
     for cohort in sorted({cohort for cohort, _ in named}):
         purged = Purged(store, cohort)
         found = {("patient", name) for own, name in named if own == cohort and name}

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from slidelake.data.store.run_record import RunRecord
 from slidelake.data.store.store import Store
 from slidelake.data.store.table import Table
 from slidelake.errors import unknown
@@ -24,7 +25,7 @@ class Run:
     time: datetime.datetime
     key: str
     """A digest of all that decides its results."""
-    record: dict[str, Any]
+    record: RunRecord
 
 
 def read_runs(store: Store, study: str | None = None) -> list[Run]:

@@ -27,7 +27,6 @@ from slidelake.tasks.task import Bounds, Calibration, Task
 from slidelake.training import novelty
 from slidelake.training.configuration import Configuration, configure
 from slidelake.workflows.predict.conditions import Names, without_names
-from slidelake.workflows.predict.first_format import upgraded
 from slidelake.workflows.predict.training_set import (
     lake_of_run,
     names_of,
@@ -156,7 +155,10 @@ class Model:
             if hashlib.sha256(weights).hexdigest() != values.pop(_CHECKSUM):
                 raise ValueError(f"{_WEIGHTS} is damaged, or another model's")
             if version == 1:
-                values |= upgraded(values["task"], values["calibrations"], values.pop("margin"))
+                margin = values.pop("margin")
+                values["calibrations"], values["bounds"] = _from_format_1(
+                    values["task"], values["calibrations"], margin
+                )
             model = cls(Card.parse(values, source=folder / _CARD), safetensors.torch.load(weights))
             if len(model.networks()) != len(model.card.calibrations):
                 raise ValueError(f"{_CARD} describes another number of fits")
@@ -200,9 +202,11 @@ class Model:
         names = Names.in_lake(lake_of_run(store, run), filter(None, [slides, patches]), patients)
         shared_slides, in_slides = without_names(slides, names)
         shared_patches, in_patches = without_names(patches, names) if patches else (None, 0)
-        if "scoring" not in run.record:
+        if "scoring" in run.record:
+            calibrations, bounds = own["calibrations"], own["bounds"]
+        else:
             calibrations = [json.loads(stored[key]["record"])["calibration"] for key in own["final"]]
-            own = own | upgraded(described["task"], calibrations, own["margin"])
+            calibrations, bounds = _from_format_1(described["task"], calibrations, own["margin"])
         card = Card(
             code_version=run.record["code_version"],
             study=run.study,
@@ -213,14 +217,27 @@ class Model:
             extractor=extractor,
             slides=shared_slides,
             patches=shared_patches,
-            calibrations=own["calibrations"],
-            bounds=own["bounds"],
+            calibrations=calibrations,
+            bounds=bounds,
             salt=run.id,
             trained_on=sorted(_salted(run.id, training_fingerprints(store, run, population, extractor.name))),
             filter_versions=tuple(sorted(training_filters(store, run, population, extractor.name))),
         )
         confidential = Confidential(training_names(store, run, population), slides, patches, in_slides + in_patches)
         return cls(card, tensors, confidential)
+
+
+def _from_format_1(
+    task: dict[str, Any], calibrations: list[Calibration], margin: float | None
+) -> tuple[list[Calibration], Bounds]:
+    """Convert a model of format 1. It calibrated no probability, and its intervals had one width, unclipped."""
+    if task["kind"] == "regression":
+        interval = None if margin is None else {"knots": [0], "below": [margin], "above": [margin], "open": True}
+        return [calibration | {"platt": []} for calibration in calibrations], [interval]
+    if task["kind"] == "survival":
+        return calibrations, [None] * len(task["times"])
+    unchanged = {"platt": [[0, 1]] * len(task["classes"]), "point": 0.5}
+    return [calibration | unchanged for calibration in calibrations], [None] * len(task["classes"])
 
 
 def _salted(salt: str, texts: Iterable[str]) -> set[str]:

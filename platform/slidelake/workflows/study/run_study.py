@@ -36,7 +36,7 @@ def run_study(
         all_data = [assemble_study_data(frozen, session, study, it) for it in resolve_populations(session, study)]
         for study_data in all_data:
             study_data.announce()
-        inputs = study_inputs(session, study.model_dump(mode="json"))
+        inputs = study_inputs(session, study.record())
         key, earlier = _run_key(study, all_data, inputs), runs.read_runs(store, study.name)
         if earlier and earlier[-1].key == key:
             log.info("Nothing has changed since this study finished.")
@@ -94,7 +94,7 @@ def _run_key(study: Study, all_data: list[StudyData], inputs: dict[str, str]) ->
         for study_data in all_data
     ]
     data += [[study_data.population.targets.tolist(), study_data.links.groups.tolist()] for study_data in all_data]
-    return digest(fit_plan.code_version(), study.model_dump(mode="json"), data, patients, inputs)
+    return digest(fit_plan.code_version(), study.record(), data, patients, inputs)
 
 
 @contextmanager

@@ -14,8 +14,10 @@ import pyarrow as pa
 from slidelake._util.console import log
 from slidelake.data.sql.session import Session
 from slidelake.data.store import runs, schemas
+from slidelake.data.store.run_record import PopulationRecord, RunRecord, SplitRecord
 from slidelake.data.store.store import Snapshot, Store
 from slidelake.tasks.task import Task
+from slidelake.training.splits import Split
 from slidelake.workflows.study import fit_rows, scoring
 from slidelake.workflows.study.estimates import metric_rows, scoring_notes
 from slidelake.workflows.study.fit_groups import FitGroup
@@ -64,8 +66,8 @@ def _candidate(task: Task, planned: FitGroup, stored: dict[str, fit_rows.Row]) -
 def store_run(
     store: Store, study: Study, key: str, snapshot: Snapshot, inputs: dict[str, str], finished: list[Finished]
 ) -> runs.Run:
-    record = {
-        "study": study.model_dump(mode="json"),
+    record: RunRecord = {
+        "study": study.record(),
         "code_version": code_version(),
         "scoring": runs.SCORING,
         "snapshot": snapshot,
@@ -121,9 +123,18 @@ def _batch(columns: dict[str, Any]) -> pa.Table:
     return pa.table(list(map(array, schemas.PREDICTIONS)), schema=schemas.PREDICTIONS)
 
 
-def _describe(finished: Finished) -> dict[str, Any]:
+def _split_record(split: Split) -> SplitRecord:
+    return {
+        "seed": split.seed,
+        "fold": split.fold,
+        "train": split.train.tolist(),
+        "validation": split.validation.tolist(),
+        "test": split.test.tolist(),
+    }
+
+
+def _describe(finished: Finished) -> PopulationRecord:
     study_data, task = finished.study_data, finished.study_data.population.own.task
-    splits = [member.split for member in finished.scored[0].members]
     return {
         "task": task.model_dump(mode="json"),
         "patients": study_data.population.patients,
@@ -135,19 +146,15 @@ def _describe(finished: Finished) -> dict[str, Any]:
             extractor: [list(found[patient]) for patient in study_data.population.own.targets]
             for extractor, found in study_data.fingerprints.items()
         },
-        "splits": [
-            {"seed": it.seed, "fold": it.fold}
-            | {part: getattr(it, part).tolist() for part in ("train", "validation", "test")}
-            for it in splits
-        ],
+        "splits": [_split_record(member.split) for member in finished.scored[0].members],
         "extractors": {name: vars(source.extractor) for name, source in study_data.sources.items()},
         "distributions": finished.distributions,
         "best": scoring.best_on_validation(finished.scored).name,
         "configurations": {
             it.name: {
                 "settings": study_data.settings[it.name],
-                "fits": [member.key for member in it.members],
-                "final": [member.key for member in it.final],
+                "fits": [member.key for member in it.members if member.key],
+                "final": [member.key for member in it.final if member.key],
                 "calibrations": [member.calibration for member in it.final],
                 "bounds": it.bounds,
             }

@@ -10,6 +10,7 @@ from slidelake._util.settings import digest
 from slidelake.data.sql.bag_rows import Part, PatientKey
 from slidelake.data.sql.session import Session
 from slidelake.data.store.fingerprints import fingerprints
+from slidelake.data.store.run_record import PatientSetRecord
 from slidelake.data.store.store import Store, StoredExtractor
 from slidelake.errors import InputError, counted, some
 from slidelake.models.network import MODELS
@@ -52,7 +53,7 @@ class StudyData:
             name: digest(shared, source.first(self.training_count).digest()) for name, source in self.sources.items()
         }
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, PatientSetRecord]:
         return {
             split: {"patients": len(it.targets), "targets": it.task.describe(it.matrix()), "left_out": it.left_out}
             for split, it in self.population.patient_sets.items()

@@ -5,12 +5,13 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from slidelake._util.settings import Settings, read_yaml
 from slidelake.data.sql.bag_rows import NOT_NORMAL
+from slidelake.data.store.run_record import StudyRecord
 from slidelake.errors import InputError, unknown
 from slidelake.tasks.kinds import NamedTask
 from slidelake.tasks.task import Task
@@ -84,6 +85,10 @@ class Study(Settings):
     @property
     def extractor_names(self) -> list[str]:
         return list(dict.fromkeys(map(str, self.grid["extractor"])))
+
+    def record(self) -> StudyRecord:
+        """Return the study as a run's record holds it."""
+        return cast(StudyRecord, self.model_dump(mode="json"))
 
     def configurations(self, task: Task) -> dict[str, Configuration]:
         """By name, with `linear` for every extractor. `task` is as the patients' data have made it."""
