@@ -272,7 +272,7 @@ class Lake:
         results = Results(
             store, run_study(store, parsed, self._resources, skip_failed=skip_failed, data_parallel=data_parallel)
         )
-        publish(store, server, results)
+        publish(store, server, results.run)
         return StudyResults(results.leaderboard(), results.table("metrics"), report_uri(store, parsed.name))
 
     def dry_run(self, study: Place | Mapping[str, Any]) -> Forecast:

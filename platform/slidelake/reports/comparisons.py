@@ -9,7 +9,7 @@ from slidelake.reports import figures
 from slidelake.reports.html import number
 from slidelake.reports.results import Results, Setting, estimate
 from slidelake.tasks.metrics import weighted
-from slidelake.training.configuration import without_upsampling
+from slidelake.training.configuration import BASELINE, without_upsampling
 
 Block = str | dict[str, Any]
 
@@ -43,9 +43,9 @@ def extractors(results: Results) -> Iterator[Block]:
 
     if len(models) > 1:
         yield grid(f"{results.main}, averaged over {', '.join(models)}", results.main, models)
-    for model in dict.fromkeys([*models, "linear"]):
+    for model in dict.fromkeys([*models, BASELINE]):
         for metric in [it for it in results.metrics if it.startswith("auroc_")] or [results.main]:
-            if model != "linear" or metric == results.main:
+            if model != BASELINE or metric == results.main:
                 yield grid(f"{metric}, {model}", metric, [model])
     for setting in results.settings:
         contests: dict[Any, dict[str, float]] = {}

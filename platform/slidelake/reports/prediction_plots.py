@@ -11,6 +11,7 @@ from slidelake.reports.comparisons import Block
 from slidelake.reports.html import number
 from slidelake.reports.results import Results, Setting, estimate
 from slidelake.tasks.metrics import censored, folds
+from slidelake.training.configuration import baseline_name
 
 _KEPT = 17  # characters at each end of a long name in a legend
 
@@ -22,7 +23,7 @@ def plots(results: Results, setting: Setting) -> Iterator[Block]:
         results.matching(),
         key=lambda named: np.nan_to_num(results.value(validation, named[0], results.main, "mean"), nan=-1),
     )
-    shown = {name: results.predictions(setting, name) for name in (best, f"{settings['extractor']} linear")}
+    shown = {name: results.predictions(setting, name) for name in (best, baseline_name(settings["extractor"]))}
 
     def stated(name: str, metric: str) -> str:
         return " ".join(estimate(results.find(setting, name, metric)[0])).strip()

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from slidelake.data.store.runs import Run
 from slidelake.data.store.store import Store
 from slidelake.reports.html import number
+from slidelake.training.configuration import BASELINE
 
 
 class Setting(NamedTuple):
@@ -61,8 +62,8 @@ class Results:
 
     def over_linear(self, setting: Setting, configuration: str) -> dict[str, Any] | None:
         rows = self.find(setting, configuration, self.main, "difference")
-        linear = self.configurations.get(configuration, {}).get("model") == "linear"
-        return None if linear else next((row for row in rows if row["versus"].endswith(" linear")), None)
+        baselines = {name for name, settings in self.configurations.items() if settings["model"] == BASELINE}
+        return None if configuration in baselines else next((row for row in rows if row["versus"] in baselines), None)
 
     def varied(self, key: str) -> list[Any]:
         """The values that the study's MIL configurations take, if there are several."""
@@ -71,9 +72,9 @@ class Results:
 
     def matching(self, **wanted: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         """MIL configurations, unless `model` asks for the linear ones or there are no others."""
-        only_linear = all(it["model"] == "linear" for it in self.configurations.values())
+        only_linear = all(it["model"] == BASELINE for it in self.configurations.values())
         for name, it in self.configurations.items():
-            shown = it["model"] != "linear" or only_linear or wanted.get("model") == "linear"
+            shown = it["model"] != BASELINE or only_linear or wanted.get("model") == BASELINE
             if shown and all(it.get(key) == value for key, value in wanted.items()):
                 yield name, it
 

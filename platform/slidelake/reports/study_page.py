@@ -12,6 +12,7 @@ from slidelake.reports.html import number, render
 from slidelake.reports.outline import outlines
 from slidelake.reports.prediction_plots import plots
 from slidelake.reports.results import Results, Setting, estimate
+from slidelake.training.configuration import baseline_name
 
 _HEADLINES = (
     "auroc",
@@ -146,7 +147,7 @@ def _all_metrics(results: Results) -> Iterator[Block]:
     for setting in results.settings:
         best = results.populations[setting.population]["best"]
         extractor = results.configurations[best]["extractor"]
-        names = results.names if len(results.names) <= 5 else dict.fromkeys([best, f"{extractor} linear", "trivial"])
+        names = results.names if len(results.names) <= 5 else dict.fromkeys([best, baseline_name(extractor), "trivial"])
         metrics = [it for it in results.metrics if results.find(setting, best, it)]
         yield table(
             str(setting),

@@ -12,6 +12,9 @@ from slidelake.models.network import MODELS, Network
 from slidelake.tasks.task import Task
 from slidelake.training.bags.sampling import Bagging
 
+BASELINE = "linear"
+"""The model that every study adds for each extractor: a linear head on a patient's mean vector."""
+
 _COX_BATCH = 32
 
 
@@ -71,6 +74,11 @@ class Configuration(Settings):
     pretraining: Pretraining | None
 
     @property
+    def is_baseline(self) -> bool:
+        """Whether it reads only each patient's mean vector, so that no setting of bags or training applies."""
+        return self.model == BASELINE
+
+    @property
     def needs_positions(self) -> bool:
         return MODELS[self.model].needs_positions or bool(self.merging and self.merging.positions)
 
@@ -87,7 +95,7 @@ class Configuration(Settings):
     def flat(self) -> dict[str, Any]:
         """The settings that have an effect, under the names that a study gives them."""
         flat = self.model_dump(include={"extractor", "model", "loss", "standardise"}) | self.options
-        if self.model == "linear":
+        if self.is_baseline:
             return flat
         flat |= self.bagging.model_dump(include=self.bagging.relevant())
         for switch, group in {
@@ -103,6 +111,11 @@ class Configuration(Settings):
 
     def network(self, dim: int, task: Task) -> Network:
         return Network(self.model, self.options, self.merging, dim=dim, outputs=self.adapt(task).width)
+
+
+def baseline_name(extractor: str) -> str:
+    """Return what a study calls the baseline configuration of this extractor."""
+    return f"{extractor} {BASELINE}"
 
 
 def without_upsampling(settings: Mapping[str, Any], grid: Mapping[str, Mapping[str, Any]]) -> str | None:
@@ -137,7 +150,7 @@ def configure(given: Mapping[str, Any], task: Task, source: object) -> Configura
         parsed = kind.parse({name: values[name] for name in kind.model_fields if name in values}, source=source)
         return parsed if wanted else None
 
-    choices, deep = group(_Choices), model != "linear"
+    choices, deep = group(_Choices), model != BASELINE
     if choices.loss not in task.losses:
         raise InputError(f"{source}: this task's loss is {' or '.join(task.losses)}, not {choices.loss}.")
     pretraining = group(Pretraining, wanted=deep and choices.pretrain)

@@ -69,7 +69,7 @@ def train(
             raise SlidelakeError(f"{configuration.model} diverged in its first epoch. Lower learning_rate.")
         curves |= {"training_loss": history[:, 0], "validation_loss": history[:, 1]}
 
-    if configuration.model == "linear":  # the pool knows each patient's mean already
+    if configuration.is_baseline:  # the pool knows each patient's mean already
         embeddings = torch.stack([torch.addcmul(it.shift, pool.means, it.scale) for it in networks])
     else:
         everyone = np.tile(np.arange(len(targets)), (len(splits), 1))
@@ -82,7 +82,7 @@ def train(
         else:
             outputs = _solve_head(state, embeddings[fit].cpu(), targets, encoded[fit], split, task)
             impartial = outputs[split.validation]
-        if configuration.model == "linear":
+        if configuration.is_baseline:
             state |= novelty.fit_novelty(pool.means[split.train], pool.means[split.validation])
         own_curves = {name: values[:, fit].tolist() for name, values in curves.items()}
         trained.append(Trained(state, calibrations[fit], outputs, impartial, own_curves))

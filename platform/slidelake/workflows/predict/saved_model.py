@@ -25,7 +25,7 @@ from slidelake.models.network import Network
 from slidelake.tasks.kinds import AnyTask
 from slidelake.tasks.task import Bounds, Calibration, Task
 from slidelake.training import novelty
-from slidelake.training.configuration import Configuration, configure
+from slidelake.training.configuration import Configuration, baseline_name, configure
 from slidelake.workflows.predict.conditions import Names, without_names
 from slidelake.workflows.predict.training_set import (
     lake_of_run,
@@ -188,7 +188,7 @@ class Model:
             raise unknown("configuration", configuration, described["configurations"])
         own = described["configurations"][configuration]
         extractor = StoredExtractor(**described["extractors"][own["settings"]["extractor"]])
-        linear = described["configurations"][f"{extractor.name} linear"]
+        linear = described["configurations"][baseline_name(extractor.name)]
         stored = runs.read_fits(store, [*own["final"], *linear["final"]], ["record", "checkpoint"])
         tensors = {
             f"{kind}.{number}.{name}": tensor

@@ -8,7 +8,7 @@ import numpy as np
 from slidelake.errors import counted
 from slidelake.tasks.metrics.resampling import FEWEST_GROUPS, Bootstrap
 from slidelake.tasks.task import scale_of, take
-from slidelake.training.configuration import without_upsampling
+from slidelake.training.configuration import BASELINE, without_upsampling
 from slidelake.workflows.study.fold_dependence import measure_dependence
 from slidelake.workflows.study.scoring import (
     SMALLEST_FOLD,
@@ -81,7 +81,7 @@ class _Estimator:
 
 def _rivals(scored: Sequence[Scored], own: Scored, settings: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """Its extractor's linear model, the same without upsampling, and the best configuration."""
-    linear = [other for other in scored if other.model == "linear" and own.extractor in (None, other.extractor)]
+    linear = [other for other in scored if other.model == BASELINE and own.extractor in (None, other.extractor)]
     plain = without_upsampling(settings.get(own.name, {}), settings)
     names = [best_on_validation(linear).name, plain, best_on_validation(scored).name]
     return [name for name in dict.fromkeys(names) if name and name != own.name]

@@ -10,7 +10,6 @@ from slidelake._util.outputs import file_name
 from slidelake._util.settings import digest
 from slidelake.data.store.runs import Run, latest_run, read_runs
 from slidelake.data.store.store import Store
-from slidelake.reports.results import Results
 from slidelake.tracking.server import Server
 
 
@@ -23,31 +22,35 @@ def _receipts(store: Store, server: Server) -> str:
     return f"{server.folder or f'{store.root}/reports'}/.logged"
 
 
-def publish(store: Store, server: Server, results: Results) -> None:
+def publish(store: Store, server: Server, run: Run) -> None:
+    """Write the run's report and log it to MLflow, unless both were done already."""
     # A receipt spares a finished study the seconds that importing MLflow takes.
-    study = results.run.study
-    if remote.exists(_receipt(store, server, results.run)) and remote.exists(report_uri(store, study)):
+    if remote.exists(_receipt(store, server, run)) and remote.exists(report_uri(store, run.study)):
         return
-    _write(store, server, results)
+    _write(store, server, run)
     # The report and MLflow's tags must end as the latest run's, whichever process writes them last.
-    while (latest := latest_run(store, study)).id != results.run.id:
-        log.warning("Another run of %s has finished since this one. SQL, the report and MLflow show that one.", study)
-        results = Results(store, latest)
-        _write(store, server, results)
+    while (latest := latest_run(store, run.study)).id != run.id:
+        log.warning(
+            "Another run of %s has finished since this one. SQL, the report and MLflow show that one.", run.study
+        )
+        run = latest
+        _write(store, server, run)
 
 
-def _write(store: Store, server: Server, results: Results) -> None:
+def _write(store: Store, server: Server, run: Run) -> None:
+    from slidelake.reports.results import Results
     from slidelake.reports.study_page import study_page
     from slidelake.tracking.mlflow_logging import log_run
     from slidelake.workflows.predict.saved_model import Model
 
     def save_model(population: str, folder: Path) -> None:
-        Model.from_run(store, results.run, population=population).save(folder)
+        Model.from_run(store, run, population=population).save(folder)
 
+    results = Results(store, run)
     page = study_page(results)
-    remote.write_bytes(report_uri(store, results.run.study), page.encode())
+    remote.write_bytes(report_uri(store, run.study), page.encode())
     log_run(server, store, results, page, save_model)
-    remote.write_bytes(_receipt(store, server, results.run), b"")
+    remote.write_bytes(_receipt(store, server, run), b"")
 
 
 def _receipt(store: Store, server: Server, run: Run) -> str:

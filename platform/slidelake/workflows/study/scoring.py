@@ -8,6 +8,7 @@ import numpy as np
 
 from slidelake.tasks.regression import Regression
 from slidelake.tasks.task import Bounds, Calibration, Columns, Task, ensemble, take
+from slidelake.training.configuration import BASELINE
 from slidelake.training.splits import Split
 
 TRIVIAL, SELECTED = "trivial", "selected"
@@ -109,7 +110,7 @@ def score(design: Design, candidates: Mapping[str, Candidate]) -> list[Scored]:
         name: [_member(design, candidate.task, fit, head_only=candidate.head_only) for fit in candidate.fits]
         for name, candidate in candidates.items()
     }
-    if len(rivals := [members[name] for name, candidate in candidates.items() if candidate.model != "linear"]) > 1:
+    if len(rivals := [members[name] for name, candidate in candidates.items() if candidate.model != BASELINE]) > 1:
         # Chosen fold by fold: one choice over all folds would have seen each test patient in some validation split.
         members[SELECTED] = [max(fold, key=_merit) for fold in zip(*rivals, strict=True)]
     members[TRIVIAL] = [_constant(design, fit.split) for fit in next(iter(candidates.values())).fits]

@@ -15,7 +15,7 @@ from slidelake.data.store.run_record import StudyRecord
 from slidelake.errors import InputError, unknown
 from slidelake.tasks.kinds import NamedTask
 from slidelake.tasks.task import Task
-from slidelake.training.configuration import Configuration, configure
+from slidelake.training.configuration import BASELINE, Configuration, configure
 from slidelake.workflows.embed.request import Request
 
 MAX_CONFIGURATIONS = 5000
@@ -98,11 +98,11 @@ class Study(Settings):
         cells = (dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values()))
         if not (kept := [cell for cell in cells if not any(_matches(rule, cell) for rule in self.exclude)]):
             raise InputError(f"exclude in {self.name} leaves no configuration. Narrow it.")
-        baselines = [{"extractor": cell["extractor"], "model": "linear"} for cell in kept]
+        baselines = [{"extractor": cell["extractor"], "model": BASELINE} for cell in kept]
         varied = [key for key, values in self.grid.items() if len(values) > 1 and key not in ("extractor", "model")]
         named = {}
         for configuration in (configure(cell, task, source) for cell in [*kept, *baselines]):
-            flat = {} if configuration.model == "linear" else configuration.flat()
+            flat = {} if configuration.is_baseline else configuration.flat()
             settings = [f"{key}={as_text(flat[key])}" for key in varied if key in flat]
             named[" ".join([configuration.extractor, configuration.model, *settings])] = configuration
         if idle := self.grid.keys() - {key for it in named.values() for key in it.flat()}:
