@@ -90,3 +90,9 @@ def test_groups_chain_through_any_shared_value():
     groups = link([(0, "site a"), (1, "site a"), (3, "site b")], [(1, "slide"), (2, "slide")], count=5)
     assert groups[0] == groups[1] == groups[2]
     assert len(set(groups)) == 3
+
+
+def test_groups_keep_the_numbers_that_stored_fits_were_keyed_by():
+    names = [(0, "a"), (2, "a"), (4, "a"), (5, "b"), (6, "b")]
+    slides = [(1, "x"), (2, "x"), (3, "y"), (6, "y")]
+    assert link(names, slides, count=8).tolist() == [1, 1, 1, 3, 1, 3, 3, 7]

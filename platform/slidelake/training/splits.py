@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from slidelake.errors import InputError, some
 from slidelake.training.dealing import deal
@@ -36,20 +37,21 @@ class Split:
 
 
 def link(*memberships: Sequence[tuple[int, object]], count: int) -> np.ndarray:
-    """A group for each of `count` patients, joining any two who share a value within one list of (patient, value)."""
-    parents = list(range(count))
+    """Number the groups of `count` patients, joining any two who share a value within one list of (patient, value).
 
-    def root(patient: int) -> int:
-        while parents[patient] != patient:
-            parents[patient] = parents[parents[patient]]
-            patient = parents[patient]
-        return patient
-
+    A joined group keeps the number of the side that had the value first. Fits' keys and seeded splits depend on these
+    numbers, so SciPy's own choice of roots is not used.
+    """
+    groups = DisjointSet(range(count))
+    numbers = np.arange(count)  # by each group's root
     for membership in memberships:
-        first: dict[object, int] = {}
+        first_with: dict[object, int] = {}
         for patient, value in membership:
-            parents[root(patient)] = root(first.setdefault(value, patient))
-    return np.array([root(patient) for patient in range(count)])
+            first = first_with.setdefault(value, patient)
+            number = numbers[groups[first]]
+            groups.merge(first, patient)
+            numbers[groups[first]] = number
+    return numbers[[groups[patient] for patient in range(count)]]
 
 
 @dataclass(frozen=True)
