@@ -68,6 +68,20 @@ def test_sampled_bags_batch(filled):
     assert len({*map(tuple, batch["features"][1].tolist())} & {*map(tuple, vectors_of("p2_a")[1:].tolist())}) == 3
 
 
+def test_collate_fn_pads_bags_of_different_lengths(filled):
+    patients = "SELECT cohort, patient, age, 1.5 AS dose, nullif(age, 60) AS partly_known FROM labels"
+    bags = filled.bags("e", patients)
+    collate_fn = pickle.loads(pickle.dumps(bags.collate_fn))  # as a spawned worker gets it
+    (batch,) = DataLoader(bags, batch_size=2, collate_fn=collate_fn)
+    assert batch["mask"].tolist() == [[True] * 10, [True] * 5 + [False] * 5]
+    for name in ("features", "positions"):
+        assert torch.equal(batch[name][batch["mask"]], torch.cat([bag[name] for bag in bags]))
+        assert not batch[name][~batch["mask"]].any()
+    assert (batch["age"].tolist(), batch["dose"].dtype) == ([50, 60], torch.float32)
+    assert (batch["patient"], batch["partly_known"]) == (["p1", "p2"], [50, None])
+    assert collate_fn([bags[0]])["partly_known"] == [50]  # a column has one type in every batch
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_worker_is_refused_before_it_can_hang(filled):
     loader = DataLoader(filled.bags("e", PATIENTS), num_workers=1, multiprocessing_context="fork", timeout=30)

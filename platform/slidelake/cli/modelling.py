@@ -45,7 +45,7 @@ def run(
         print(*(f"  {name}" for name in forecast.configurations), sep="\n")
         return
     results = open_lake(context).run(study, skip_failed=skip_failed, data_parallel=data_parallel)
-    write(results.leaderboard)
+    write(results.summary)
     log.info("Report: %s", results.report)
 
 

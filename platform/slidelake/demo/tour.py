@@ -39,7 +39,7 @@ def run_demo(lake: Lake, folder: Path) -> Iterator[Any]:
     lake.add_slides("demo", folder / "slides", patient_regex=r"P\d+")
     lake.add_labels("demo", folder / "labels.csv")
     log.info("2. Embedding them with a pretrained ResNet-18, and cross-validating attMIL.")
-    yield lake.run(folder / "study.yaml").leaderboard
+    yield lake.run(folder / "study.yaml").summary
     log.info("3. Asking the lake, in SQL, where the model was most wrong.")
     yield lake.sql("""SELECT patient, patches, target, round(prediction, 1) AS prediction
         FROM predictions JOIN embedded USING (cohort, patient, extractor)

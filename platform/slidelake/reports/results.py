@@ -12,6 +12,8 @@ from slidelake.data.store.store import Store
 from slidelake.reports.html import number
 from slidelake.training.configuration import BASELINE
 
+_NUMBER_COLUMNS = ("value", "low", "high", "over_linear", "over_linear_low", "over_linear_high")
+
 
 class Setting(NamedTuple):
     """Where a configuration is scored."""
@@ -83,18 +85,18 @@ class Results:
         return sorted(self.names, key=lambda name: -values[name] if values[name] == values[name] else float("inf"))
 
     def leaderboard(self) -> pa.Table:
-        return pa.Table.from_pylist(
-            [
-                {
-                    "patients": str(setting),
-                    "configuration": name,
-                    f"{self.main} (95% interval)": " ".join(estimate(self.find(setting, name, self.main)[0])),
-                    "over linear": " ".join(estimate(self.over_linear(setting, name), signed=True)),
-                }
-                for setting in self.settings
-                for name in self.ranked(setting)
-            ]
-        )
+        """Rank the configurations by the main metric. The console's text comes first, and then the same as numbers."""
+        text_columns = ["patients", "configuration", f"{self.main} (95% interval)", "over linear", "metric"]
+        schema = pa.schema(dict.fromkeys(text_columns, pa.string()) | dict.fromkeys(_NUMBER_COLUMNS, pa.float64()))
+        rows = []
+        for setting in self.settings:
+            for name in self.ranked(setting):
+                score = self.find(setting, name, self.main)[0]
+                difference = self.over_linear(setting, name)
+                texts = [" ".join(estimate(score)), " ".join(estimate(difference, signed=True))]
+                numbers = [row and row[key] for row in (score, difference) for key in ("value", "low", "high")]
+                rows.append(dict(zip(schema.names, [str(setting), name, *texts, self.main, *numbers], strict=True)))
+        return pa.Table.from_pylist(rows, schema)
 
 
 def estimate(row: dict[str, Any] | None, *, signed: bool = False) -> tuple[str, str]:

@@ -1,9 +1,12 @@
 """The bags of the patients whom a query names."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from slidelake._util import remote
@@ -32,6 +35,24 @@ class BagDataset(Dataset[dict[str, Any]]):
         chosen = torch.randperm(len(vectors))[: self._bag_size].sort().values
         item = {**self.rows[index], "features": torch.from_numpy(vectors)[chosen].float()}
         return item if positions is None else item | {"positions": torch.from_numpy(positions)[chosen]}
+
+    def collate_fn(self, bags: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Pad bags with zeros into one batch, whose `mask` (bags, patches) is true for real patches.
+
+        A column of the query becomes a tensor if every patient has a number in it, and otherwise a list.
+        """
+        batch: dict[str, Any] = {name: [bag[name] for bag in bags] for name in self.rows[0]}
+        for name in self._numeric_columns:
+            batch[name] = torch.tensor([float(value) if isinstance(value, Decimal) else value for value in batch[name]])
+        for name in ("features", "positions"):
+            if all(name in bag for bag in bags):
+                batch[name] = pad_sequence([bag[name] for bag in bags], batch_first=True)
+        lengths = torch.tensor([len(bag["features"]) for bag in bags])
+        return batch | {"mask": torch.arange(int(lengths.max())) < lengths[:, None]}
+
+    @functools.cached_property
+    def _numeric_columns(self) -> list[str]:
+        return [name for name in self.rows[0] if all(isinstance(row[name], int | float | Decimal) for row in self.rows)]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _spawned=True)  # a forked worker inherits the dataset; a spawned one unpickles it
