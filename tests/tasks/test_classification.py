@@ -54,7 +54,7 @@ def test_unusable_targets_are_refused(values, message):
 
 @pytest.mark.parametrize("classes", [["a"], ["a", "b", "a"], [1, 1.0]])
 def test_classes_are_listed_once(classes):
-    with pytest.raises(InputError, match="two or more, each once"):
+    with pytest.raises(InputError, match="two or more classes, and each only once"):
         Classification.parse({"classes": classes}, source="study")
 
 

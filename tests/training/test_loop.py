@@ -1,6 +1,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from scipy.special import expit
 
 from slidelake._util import onednn
+from slidelake.models import aggregator
 from slidelake.models.bag import Bag
 from slidelake.tasks.classification import Classification
 from slidelake.tasks.regression import Regression
@@ -79,11 +81,22 @@ def test_a_batch_in_pieces_is_the_same_batch(monkeypatch):
         np.testing.assert_allclose(pieces.outputs, one.outputs, atol=1e-4)
 
 
-def test_onednn_changes_no_result(monkeypatch):
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of PyTorch has no oneDNN")
+def test_pytorchs_private_onednn_operator_is_used_and_changes_no_result(monkeypatch):
     arguments = SPLITS[:1], configuration(batch_size=4), TASK, pool_of(PATIENTS), TARGETS
     (plain,) = train(*arguments)
     monkeypatch.setattr(onednn, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(onednn, "_product", product := mock.Mock(wraps=onednn._product))
     np.testing.assert_allclose(train(*arguments)[0].outputs, plain.outputs, atol=1e-4)
+    assert product.called
+
+
+def test_parts_that_are_computed_again_for_the_gradient_use_the_stacks_weights(monkeypatch):
+    arguments = SPLITS[:1], configuration(model="tangle", batch_size=8, epochs=1), TASK, pool_of(PATIENTS), TARGETS
+    (whole,) = train(*arguments)
+    monkeypatch.setitem(aggregator.PATCHES_AT_ONCE, "cpu", 12)
+    np.testing.assert_allclose(train(*arguments)[0].outputs, whole.outputs, atol=1e-4)
 
 
 def test_the_checkpoint_is_the_one_with_the_lowest_validation_loss():

@@ -24,6 +24,7 @@ def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # This operator is private. The public way, `to_mkldnn`, copies the inputs and the result, which is much slower.
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 

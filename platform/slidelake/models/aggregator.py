@@ -1,4 +1,4 @@
-"""The interface of a MIL model."""
+"""The interface of a multiple-instance learning (MIL) model, and the layers that several models share."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -11,32 +11,32 @@ from slidelake._util.settings import Settings
 from slidelake.models.bag import Bag
 from slidelake.models.noise import uniform
 
-NEVER = -1e30
 PATCHES_AT_ONCE = {"cpu": 1 << 11, "cuda": 1 << 15}
 _PARTS_KEPT = 8
-"""The logit of what must get no attention: finite, so that a row of nothing else gives no NaN."""
+_MASKED_LOGIT = -1e30  # finite, so that a row that is all padding gives no NaN
 
 
 class Pooled(NamedTuple):
-    embedding: Tensor
-    """(bags, width)"""
-    attention: Tensor
-    """(bags, patches): each patch's share of the embedding."""
+    """What a MIL model returns for a batch of bags."""
+
+    embedding: Tensor  # (bags, width)
+    attention: Tensor  # (bags, patches): each patch's share of the embedding.
 
 
 class Aggregator(nn.Module):
-    """Turns a bag into one vector, whatever its padding. Built as `Model(dim, Model.Options(...))`."""
+    """A MIL model, which pools each bag into one vector and ignores padding. Built as `Model(dim, options)`."""
 
     Options: ClassVar[type[Settings]] = Settings
     defaults: ClassVar[dict[str, Any]] = {}
-    """Its paper's training settings, where they differ from attMIL's."""
+    """The training settings of the model's paper, where they differ from attMIL's."""
     needs_positions: ClassVar[bool] = False
     max_patches: ClassVar[int] = 1_000_000
     values_per_patch: ClassVar[int] = 512
-    """Roughly how many it computes: a guide for stacking and ordering fits."""
+    """Roughly how many values the model computes for one patch. Fits are stacked and ordered by this."""
     width: int
 
     def forward(self, bag: Bag) -> Pooled:
+        """Pool features of shape (bags, patches, dim) into embeddings of shape (bags, width)."""
         raise NotImplementedError
 
 
@@ -47,27 +47,31 @@ class Random(nn.Module):
 
 
 class Dropout(Random):
+    """Dropout that draws from the bags' keys, so that a fit does not depend on the others in its stack."""
+
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate = rate
 
     def forward(self, values: Tensor, keys: Tensor) -> Tensor:
-        """`keys` has one for each of the values' first axis."""
+        """Zero a random share of `values` in training. `keys` has one key for each row of their first axis."""
         if not self.training or not self.rate:
             return values
         return values * ((uniform(keys, self.stream, *values.shape[1:]) > self.rate) / (1 - self.rate))
 
 
 def masked_softmax(logits: Tensor, mask: Tensor) -> Tensor:
-    return torch.where(mask, logits, NEVER).softmax(-1)
+    """Take the softmax over the last axis, giving no weight where `mask` is false."""
+    return torch.where(mask, logits, _MASKED_LOGIT).softmax(-1)
 
 
 def normalised(weights: Tensor) -> Tensor:
+    """Scale the weights to sum to 1 over the last axis."""
     return weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
 
 
 def weighted_sum(weights: Tensor, tokens: Tensor) -> Tensor:
-    """(..., n) and (..., n, width) to (..., width)."""
+    """Sum tokens of shape (..., n, width) with weights of shape (..., n), giving (..., width)."""
     return (weights.unsqueeze(-2) @ tokens).squeeze(-2)
 
 

@@ -23,13 +23,15 @@ _PADDING_BIAS = -1e4
 
 
 class Merging(Settings):
+    """The settings of the merging encoder."""
+
     similarity: Similarity = "cosine"
     merge_width: int = Field(256, ge=8, le=4096, multiple_of=HEADS)
     window: int = Field(512, ge=2, le=4096, multiple_of=2)
     blocks: int = Field(2, ge=0, le=48)
-    """Algorithm 1's N."""
+    """The number of transformer blocks: N in the paper's Algorithm 1."""
     iterations: int = Field(1, ge=1, le=16)
-    """Its J."""
+    """How often the blocks are applied: J in Algorithm 1."""
     residual: bool = True
     positions: bool = True
     """Without them, patches are merged in their stored order."""
@@ -38,15 +40,24 @@ class Merging(Settings):
 
 
 class Encoded(NamedTuple):
+    """A bag after merging, and the way back to its patches."""
+
     bag: Bag
     trace: Callable[[Tensor], Tensor]
     """Shares out a value per token of `bag` among the patches that it came from."""
 
 
 class MergingEncoder(nn.Module):
+    """Algorithm 1 of PathoHR (Luo et al., 2025), applied to each window of patches.
+
+    t = Block(Merge(W x + position));  J times, t ← Blocks(Mix(t));  the result is LN(t).
+    x is (bags, patches, dim), and t is (bags, patches / 2, merge_width).
+    """
+
     def __init__(self, dim: int, settings: Merging) -> None:
         super().__init__()
-        self.settings, width = settings, settings.merge_width
+        self.settings = settings
+        width = settings.merge_width
         self.project = nn.Linear(dim, width)
         self.position = FuzzyPositions(width) if settings.positions else None
         self.merge = BipartiteMerge(width) if settings.similarity == "tome" else SoftMerge(settings.similarity, width)
@@ -57,12 +68,12 @@ class MergingEncoder(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, bag: Bag, standardise: Callable[[Tensor], Tensor]) -> Encoded:
-        """`standardise` is applied here, a few windows at a time, so that the whole bag is never held as float32."""
+        """Merge a bag. It is standardised here, a few windows at a time, so that it is never whole in float32."""
         bags, n = bag.mask.shape
         order = z_order(bag) if self.position else torch.arange(n, device=bag.mask.device).expand(bags, n)
         window = min(self.settings.window, n + n % 2)
         # (all the bags' windows, window): which patch lies where, and which are real.
-        rows, mask = (F.pad(it, (0, -n % window)).reshape(-1, window) for it in (flat_rows(order), bag.mask))
+        rows, mask = (F.pad(part, (0, -n % window)).reshape(-1, window) for part in (flat_rows(order), bag.mask))
         places = self.position.places(bag) if self.position else bag.positions
         layers: list[Any] = [self.mix, *self.blocks] * self.settings.iterations
 
@@ -102,12 +113,13 @@ class MergingEncoder(nn.Module):
         return Encoded(encoded, trace)
 
     def _transform(self, merged: Merged, layers: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
-        """The tokens after `layers`, led by CLS if there is one, and their attention bias."""
+        """Return the tokens after `layers`, led by CLS if there is one, and their attention bias."""
         # A token counts in attention as often as the patches that it stands for.
         bias = torch.where(merged.sizes > 0, merged.sizes.clamp(min=1).log(), _PADDING_BIAS)
         tokens = self.after_merge(merged.tokens, bias)
         if self.cls is not None:
-            tokens, bias = torch.cat([self.cls.expand(len(tokens), 1, -1), tokens], dim=1), F.pad(bias, (1, 0))
+            tokens = torch.cat([self.cls.expand(len(tokens), 1, -1), tokens], dim=1)
+            bias = F.pad(bias, (1, 0))
         for layer in layers:
             tokens = layer(tokens, bias)
         return tokens, bias

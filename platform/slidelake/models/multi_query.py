@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 from torch.nn import functional as F
+from typing_extensions import override
 
 HEADS = 8
 
@@ -11,16 +12,18 @@ class MultiQuery(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.query, self.key_value = nn.Linear(width, width), nn.Linear(width, 2 * width // HEADS)
+        self.query = nn.Linear(width, width)
+        self.key_value = nn.Linear(width, 2 * width // HEADS)
         self.out = nn.Linear(width, width)
 
     def forward(self, normed: Tensor, bias: Tensor) -> Tensor:
+        """Attend within each window. The input and the result are (windows, tokens, width)."""
         q, k, v = self._project(normed)
         mixed = F.scaled_dot_product_attention(q[:, None], k[:, None], v[:, None], bias[:, None, None])
         return self.out(mixed.reshape(normed.shape))
 
     def of_first_token(self, normed: Tensor, bias: Tensor) -> Tensor:
-        """Its attention to the other tokens, averaged over the heads."""
+        """Return the first token's attention to the other tokens, averaged over the heads."""
         q, k, _ = self._project(normed)
         logits = q[:, :HEADS] @ k[:, 1:].mT * k.shape[-1] ** -0.5
         return (logits + bias[:, None, 1:]).softmax(-1).mean(1)
@@ -31,27 +34,33 @@ class MultiQuery(nn.Module):
 
 
 class Mix(nn.Module):
-    """Lines 8 to 10 of Algorithm 1: x + MQA(LN x) + Linear(LN x)."""
+    """The layer in lines 8 to 10 of PathoHR's Algorithm 1: x + MQA(LN x) + Linear(LN x)."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.attention, self.linear = nn.LayerNorm(width), MultiQuery(width), nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width)
+        self.attention = MultiQuery(width)
+        self.linear = nn.Linear(width, width)
 
+    @override
     def forward(self, tokens: Tensor, bias: Tensor) -> Tensor:
         normed = self.norm(tokens)
         return tokens + self.attention(normed, bias) + self.linear(normed)
 
 
 class Block(nn.Module):
-    """u = x + MQA(LN x);  y = u + FFN(LN u). Without `residual`, neither x nor u is added."""
+    """A transformer block: u = x + MQA(LN x);  y = u + FFN(LN u). Without `residual`, neither x nor u is added."""
 
     def __init__(self, width: int, *, residual: bool) -> None:
         super().__init__()
-        self.residual, self.norm, self.attention = residual, nn.LayerNorm(width), MultiQuery(width)
+        self.residual = residual
+        self.norm = nn.LayerNorm(width)
+        self.attention = MultiQuery(width)
         self.ffn = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width)
         )
 
+    @override
     def forward(self, tokens: Tensor, bias: Tensor) -> Tensor:
         attended = self.attention(self.norm(tokens), bias)
         if not self.residual:

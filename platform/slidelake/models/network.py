@@ -1,4 +1,4 @@
-"""A whole predictor: standardisation, the optional merging encoder, a MIL model and a linear head."""
+"""The models that a study can name, and the network that is built around each."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +20,8 @@ _FIRST_STREAM = 16  # those below are for sampling, the training loop, pretraini
 
 
 class Network(nn.Module):
+    """A whole predictor: standardisation, the optional merging encoder, a MIL model and a linear head."""
+
     shift: Tensor
     scale: Tensor
 
@@ -30,23 +32,25 @@ class Network(nn.Module):
         self.register_buffer("shift", torch.zeros(dim))
         self.register_buffer("scale", torch.ones(dim))
         self.encoder = MergingEncoder(dim, merging) if merging else None
-        kind = Mean if merging and merging.readout == "cls" else MODELS[model]
-        own = MODELS[model].Options(**options)
-        self.aggregator: Aggregator = kind(merging.merge_width if merging else dim, own)
+        model_class = Mean if merging and merging.readout == "cls" else MODELS[model]
+        width = merging.merge_width if merging else dim
+        self.aggregator: Aggregator = model_class(width, MODELS[model].Options(**options))
         self.head = nn.Linear(self.aggregator.width, outputs)
-        for stream, layer in enumerate(it for it in self.modules() if isinstance(it, Random)):
+        for stream, layer in enumerate(module for module in self.modules() if isinstance(module, Random)):
             layer.stream = _FIRST_STREAM + stream
 
     def standardise(self, mean: Tensor, deviation: Tensor) -> None:
-        self.shift, self.scale = -mean / deviation, 1 / deviation
+        """Set the mean and standard deviation, each (dim,), by which features are standardised."""
+        self.shift = -mean / deviation
+        self.scale = 1 / deviation
 
     def forward(self, bag: Bag) -> tuple[Tensor, Tensor]:
-        """The head's outputs, (bags, outputs), and the embedding that it read."""
+        """Return the head's outputs, (bags, outputs), and the embedding that it read, (bags, width)."""
         embedding = self.aggregator(self._encoded(bag).bag).embedding
         return self.head(embedding), embedding
 
     def attention(self, bag: Bag) -> Tensor:
-        """Each patch's share of the embedding, (bags, patches), traced back through any merging."""
+        """Return each patch's share of the embedding, (bags, patches), traced back through any merging."""
         encoded = self._encoded(bag)
         return encoded.trace(self.aggregator(encoded.bag).attention)
 

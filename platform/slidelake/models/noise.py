@@ -8,14 +8,14 @@ from torch import Tensor
 
 
 def mix(values: Tensor) -> Tensor:
-    """Wellons's `lowbias32` permutation of int32."""
+    """Scramble int32 values by Wellons's `lowbias32` permutation."""
     values = _fold(values, 16).mul_(0x7FEB352D)
     values = _fold(values, 15).mul_(0x846CA68B - 2**32)
     return _fold(values, 16)
 
 
 def _fold(values: Tensor, bits: int) -> Tensor:
-    """x ^ (x >> bits), as if unsigned."""
+    """Compute x ^ (x >> bits), as if x were unsigned."""
     shifted = values >> bits
     shifted &= (1 << 32 - bits) - 1
     shifted ^= values
@@ -23,13 +23,13 @@ def _fold(values: Tensor, bits: int) -> Tensor:
 
 
 def spawn(keys: Tensor, stream: int, count: int) -> Tensor:
-    """`count` new keys for each key, on a new last axis. Each use of randomness has its own `stream`, below 1021."""
+    """Derive `count` keys from each key, on a new last axis. Each use of randomness has its own `stream` < 1021."""
     index = torch.arange(count, dtype=torch.int32, device=keys.device)
     return mix(keys[..., None] + mix(index * 1021 + (stream + 1)))
 
 
 def uniform(keys: Tensor, stream: int, *shape: int) -> Tensor:
-    """(*keys.shape, *shape), strictly between 0 and 1."""
+    """Draw numbers strictly between 0 and 1, of shape (*keys.shape, *shape)."""
     for count in shape:
         keys = spawn(keys, stream, count)
     return ((keys & 0x7FFFFF) + 0.5) / 2**23

@@ -1,4 +1,4 @@
-"""What models make of where the patches lie."""
+"""Ordering patches by their positions, and embedding those positions."""
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,11 @@ _Z_BITS = 12
 
 
 def z_order(bag: Bag) -> Tensor:
-    """Indices that run through each slide along a Morton curve, with the padding last."""
+    """Return indices, (bags, n), that run through each slide along a Morton curve, with the padding last."""
     bits = torch.arange(_Z_BITS, device=bag.mask.device)
 
     def spread(axis: Tensor) -> Tensor:
-        """The coordinate's bits, with a zero between each two."""
+        """Return the coordinate's bits, with a zero between each two."""
         cell = (axis * (2**_Z_BITS - 1)).round().long()
         return (((cell[..., None] >> bits) & 1) << 2 * bits).sum(-1)
 
@@ -27,13 +27,13 @@ def z_order(bag: Bag) -> Tensor:
 
 
 def flat_rows(order: Tensor) -> Tensor:
-    """From indices within each bag, (bags, n), to rows of all the bags' patches laid end to end."""
+    """Turn indices within each bag, (bags, n), into rows of all the bags' patches laid end to end."""
     bags, n = order.shape
     return order + n * torch.arange(bags, device=order.device)[:, None]
 
 
 def take(values: Tensor, rows: Tensor) -> Tensor:
-    """(bags, n, ...) at `flat_rows` of any shape."""
+    """Select from values of shape (bags, n, ...) by `flat_rows` of any shape."""
     return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
@@ -45,13 +45,14 @@ class FuzzyPositions(Random):
         self.table = nn.Parameter(0.02 * torch.randn(GRID * GRID, width))
 
     def places(self, bag: Bag) -> Tensor:
-        """(bags, n, 2): x and y, in cells of the table."""
+        """Return each patch's x and y in cells of the table, as (bags, n, 2)."""
         places = bag.positions[..., 1:] * (GRID - 1)
         if self.training:
             places = (places + uniform(bag.keys, self.stream, *places.shape[1:]) - 0.5).clamp(0, GRID - 1)
         return places
 
     def forward(self, places: Tensor) -> Tensor:
+        """Read the table at places of shape (..., 2), giving (..., width)."""
         corner = places.floor().clamp(max=GRID - 2)
         right, down = (places - corner).split(1, dim=-1)
         cell = (corner[..., 1] * GRID + corner[..., 0]).long()

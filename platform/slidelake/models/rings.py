@@ -1,9 +1,9 @@
-"""SuRe's choice of whom each patch attends to: a few from each third of its distances to the others.
+"""Choosing the patches that each patch attends to in SuRe: a few from its near, middle and far third, or ring.
 
-Only this looks at all pairs of patches, and it needs no gradient.
+This is the only step that looks at all pairs of patches, and it needs no gradient.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,18 +19,14 @@ _GROUP = 16
 
 
 class Chosen(NamedTuple):
-    patches: Tensor
-    """(bags, heads or 1, n, choices)"""
-    real: Tensor
-    """False where a ring had too few."""
+    """The patches that each patch attends to."""
 
-
-class Rings(Protocol):
-    def choose(self, q: Tensor, k: Tensor, keys: Tensor, stream: int) -> Chosen: ...
+    patches: Tensor  # (bags, heads or 1, n, choices)
+    real: Tensor  # False where a ring had too few.
 
 
 class TopRings:
-    """For each head, the 4, 2 and 1 highest logits in the near, middle and far ring."""
+    """Chooses, for each head, the 4, 2 and 1 patches with the highest logits in the near, middle and far ring."""
 
     def __init__(self, positions: Tensor, mask: Tensor) -> None:
         distances = _squared_distances(positions, mask)
@@ -40,8 +36,10 @@ class TopRings:
         self._penalties = [torch.where(ring, 0.0, -torch.inf)[:, None] for ring in (near, middle ^ near, far ^ middle)]
 
     def choose(self, q: Tensor, k: Tensor, keys: Tensor, stream: int) -> Chosen:
+        """Choose by the queries and keys `q` and `k`, which are (bags, heads, n, width)."""
         bags, heads, n, _ = q.shape
-        step, parts = max(1, _LOGITS_AT_ONCE[q.device.type] // (bags * heads * n)), []
+        step = max(1, _LOGITS_AT_ONCE[q.device.type] // (bags * heads * n))
+        parts = []
         for start in range(0, n, step):
             rows = slice(start, start + step)
             logits = q[:, :, rows] @ k.mT
@@ -55,7 +53,7 @@ class TopRings:
 
 
 class RandomRings:
-    """Four patches drawn from each ring for all the heads, the furthest 1% aside. Up to 12 patches are all taken."""
+    """Draws four patches from each ring, for all the heads, leaving out the furthest 1%. Of up to 12, it takes all."""
 
     def __init__(self, positions: Tensor, mask: Tensor) -> None:
         distances, self._nearest_first = _squared_distances(positions, mask).sort(stable=True)
@@ -68,7 +66,7 @@ class RandomRings:
         self._sizes = ends - self._starts
 
     def choose(self, q: Tensor, k: Tensor, keys: Tensor, stream: int) -> Chosen:
-        """Floyd's algorithm: draw from a range that grows by one, and take its newest item in place of a repeat."""
+        """Draw by Floyd's algorithm: the range grows by one each time, and its newest item replaces a repeat."""
         drawn: list[Tensor] = []
         for number, chance in enumerate(uniform(keys, stream, *self._sizes.shape[1:], _DRAWN_PER_RING).unbind(-1)):
             newest = self._sizes - _DRAWN_PER_RING + number
@@ -82,7 +80,7 @@ class RandomRings:
 
 
 def _squared_distances(positions: Tensor, mask: Tensor) -> Tensor:
-    """(bags, n, n), with x and y each divided by its maximum. Padding is infinitely far."""
+    """Return (bags, n, n) distances, with x and y each divided by its maximum. Padding is infinitely far."""
     slide, x, y = positions.unbind(-1)
     x, y = (axis / (axis * mask).amax(-1, keepdim=True).clamp(min=1e-9) for axis in (x + _SLIDE_PITCH * slide, y))
     x_to = torch.where(mask, x, torch.inf)
@@ -90,23 +88,24 @@ def _squared_distances(positions: Tensor, mask: Tensor) -> Tensor:
 
 
 def _edges(ascending: Tensor, mask: Tensor, *, outermost: int) -> Tensor:
-    """(bags, n, 3): where each ring ends. An interpolated percentile admits what the distance just below it does."""
+    """Return where each ring ends, as (bags, n, 3). The distance just below a percentile admits the same patches."""
     last = mask.sum(-1)[:, None, None] - 1
     ranks = torch.cat([last * percent // 100 for percent in (33, 66, outermost)], dim=-1)
     return ascending.gather(-1, ranks.expand(-1, ascending.shape[1], -1))
 
 
 def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, unsorted. That is slow per element, so it is shown only the groups whose maxima are largest."""
-    n, device = values.shape[-1], values.device
+    """Return what an unsorted `topk` does, but faster, by searching only the groups with the largest maxima."""
+    n = values.shape[-1]
+    device = values.device
     groups = n // _GROUP
     if groups <= 4 * count:
         return values.topk(count, sorted=False)
     # Group g is every `groups`th element from g, so that the maxima are taken across whole vectors.
     maxima = values[..., : _GROUP * groups].unflatten(-1, (_GROUP, groups)).amax(-2)
     best = maxima.topk(count, sorted=False).indices
-    members = (best[..., None] + groups * torch.arange(_GROUP, device=device)).flatten(-2)
+    grouped = (best[..., None] + groups * torch.arange(_GROUP, device=device)).flatten(-2)
     ungrouped = torch.arange(_GROUP * groups, n, device=device).expand(*best.shape[:-1], -1)
-    candidates = torch.cat([members, ungrouped], dim=-1)
+    candidates = torch.cat([grouped, ungrouped], dim=-1)
     top = values.gather(-1, candidates).topk(count, sorted=False)
     return top.values, candidates.gather(-1, top.indices)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from typing_extensions import override
 
 from slidelake.models.aggregator import masked_softmax, weighted_sum
 
@@ -13,22 +14,21 @@ Similarity = Literal["pooled", "euclidean", "cosine", "attention", "semantic", "
 
 
 class Merged(NamedTuple):
-    tokens: Tensor
-    """(windows, n / 2, width)"""
-    sizes: Tensor
-    """(windows, n / 2): how many patches each stands for; 0 for padding."""
-    weights: Tensor
-    """(windows, n / 2, n): the similarity-weighted share of each patch."""
+    """The tokens of some windows after merging."""
+
+    tokens: Tensor  # (windows, n / 2, width)
+    sizes: Tensor  # (windows, n / 2): how many patches each stands for; 0 for padding.
+    weights: Tensor  # (windows, n / 2, n): the similarity-weighted share of each patch.
 
 
 def pair_means(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of each two neighbours, and how many of them are real."""
+    """Return the mean of each two neighbours, and how many of the two are real."""
     sizes = mask.unflatten(1, (-1, 2)).sum(2).to(values.dtype)
     return (values * mask[..., None]).unflatten(1, (-1, 2)).sum(2) / sizes.clamp(min=1)[..., None], sizes
 
 
 class SoftMerge(nn.Module):
-    """Merged token = q + softmax(similarity(q, k)) v, where q comes from the mean of two neighbours."""
+    """Merges by attention: token = q + softmax(similarity(q, k)) v, where q comes from the mean of two neighbours."""
 
     def __init__(self, similarity: Similarity, width: int) -> None:
         super().__init__()
@@ -44,18 +44,21 @@ class SoftMerge(nn.Module):
         if similarity in ("euclidean", "cosine", "attention"):
             self.log_temperature = nn.Parameter(torch.tensor(math.log(10 if similarity == "cosine" else 1)))
 
+    @override
     def forward(self, tokens: Tensor, mask: Tensor) -> Merged:
         if len(self.maps) == 1:  # it is linear, so the mean of two keys is their query
             k = v = self.maps[0](tokens)
             q, sizes = pair_means(k, mask)
         else:
             pooled, sizes = pair_means(tokens, mask)
-            q, k, v = self.maps[0](pooled), self.maps[1](tokens), self.maps[2](tokens)
+            q = self.maps[0](pooled)
+            k = self.maps[1](tokens)
+            v = self.maps[2](tokens)
         weights = masked_softmax(self._logits(q, k), mask[:, None])
         return Merged(q + weights @ v, sizes, weights)
 
     def share_out(self, values: Tensor, merged: Merged, mask: Tensor) -> Tensor:
-        """From a value per merged token to one per patch: half by similarity, and half to its own two patches."""
+        """Share each merged token's value among the patches: half by similarity, and half to its own two."""
         own = (values / merged.sizes.clamp(min=1)).repeat_interleave(2, dim=1) * mask
         return (weighted_sum(values, merged.weights) + own) / 2
 
@@ -77,15 +80,17 @@ class BipartiteMerge(nn.Module):
         super().__init__()
         self.project = nn.Linear(width, width)
 
+    @override
     def forward(self, tokens: Tensor, mask: Tensor) -> Merged:
         unit = F.normalize(tokens.detach(), dim=-1)
         target = torch.where(mask[:, None, 0::2], unit[:, 1::2] @ unit[:, 0::2].mT, -2.0).argmax(-1)
         slots = torch.arange(target.shape[1], device=target.device)
         group = torch.stack([slots.expand_as(target), target], dim=-1).flatten(1)
-        members = ((group[:, None] == slots[:, None]) & mask[:, None]).to(tokens.dtype)
-        sizes = members.sum(-1)
-        weights = members / sizes.clamp(min=1)[..., None]
+        in_group = ((group[:, None] == slots[:, None]) & mask[:, None]).to(tokens.dtype)
+        sizes = in_group.sum(-1)
+        weights = in_group / sizes.clamp(min=1)[..., None]
         return Merged(self.project(weights @ tokens), sizes, weights)
 
     def share_out(self, values: Tensor, merged: Merged, mask: Tensor) -> Tensor:
+        """Share each merged token's value equally among the patches of its group."""
         return weighted_sum(values, merged.weights)

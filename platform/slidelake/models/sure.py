@@ -1,4 +1,4 @@
-"""The SuRe Transformer (Luan et al., 2025): each patch attends to a few others, fewer the further they are."""
+"""The SuRe Transformer, in which each patch attends to a few others: the further away, the fewer."""
 
 from typing import Any, ClassVar, Literal
 
@@ -6,20 +6,27 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
+from typing_extensions import override
 
 from slidelake._util.settings import Settings
 from slidelake.models.aggregator import Aggregator, Pooled, Random, masked_softmax, normalised
 from slidelake.models.bag import Bag
 from slidelake.models.positions import flat_rows, take, z_order
-from slidelake.models.rings import Chosen, RandomRings, Rings, TopRings
+from slidelake.models.rings import Chosen, RandomRings, TopRings
 
 _HEAD_WIDTH = 64
 
 
 class SuRe(Aggregator):
-    """A learned CLS token and pre-LN blocks of radial-decay attention; z = LN(CLS)."""
+    """The SuRe Transformer (Luan et al., 2025): a learned CLS token and pre-LN blocks of radial-decay attention.
+
+    t = [CLS, ReLU(W x)];  in each block, t ← t + Attention(LN t) and t ← t + MLP(LN t);  z = LN(LN(t₀)).
+    x is (bags, patches, dim), t is (bags, 1 + patches, 64 × heads) and z is (bags, 64 × heads).
+    """
 
     class Options(Settings):
+        """The number of heads and of blocks, and how each patch's neighbours are chosen; see `rings`."""
+
         heads: int = Field(6, ge=1, le=32)
         depth: int = Field(6, ge=1, le=48)
         neighbours: Literal["top_k", "random"] = "top_k"
@@ -33,10 +40,12 @@ class SuRe(Aggregator):
         super().__init__()
         self.width = options.heads * _HEAD_WIDTH
         self.rings = TopRings if options.neighbours == "top_k" else RandomRings
-        self.encode, self.cls = nn.Linear(dim, self.width), nn.Parameter(torch.randn(self.width))
-        self.blocks = nn.ModuleList(RadialBlock(options.heads) for _ in range(options.depth))
+        self.encode = nn.Linear(dim, self.width)
+        self.cls = nn.Parameter(torch.randn(self.width))
+        self.blocks = nn.ModuleList(_RadialBlock(options.heads) for _ in range(options.depth))
         self.norm = nn.Sequential(nn.LayerNorm(self.width), nn.LayerNorm(self.width))
 
+    @override
     def forward(self, bag: Bag) -> Pooled:
         order = z_order(bag)  # so that ties and random draws do not depend on the stored order
         rows = flat_rows(order)
@@ -48,18 +57,20 @@ class SuRe(Aggregator):
         return Pooled(self.norm(tokens[:, 0]), normalised(attention).gather(1, order.argsort()))
 
 
-class RadialBlock(Random):
+class _RadialBlock(Random):
     def __init__(self, heads: int) -> None:
         super().__init__()
-        self.heads, width = heads, heads * _HEAD_WIDTH
-        self.norm, self.qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False)
+        self.heads = heads
+        width = heads * _HEAD_WIDTH
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
 
-    def forward(self, tokens: Tensor, bag: Bag, rings: Rings | None) -> tuple[Tensor, Tensor]:
-        """CLS is token 0; it sees, and is seen by, everything. Also returns its attention to the patches."""
+    def forward(self, tokens: Tensor, bag: Bag, rings: TopRings | RandomRings | None) -> tuple[Tensor, Tensor]:
+        """Return the new tokens, and the attention of CLS to the patches. CLS is token 0, and sees every token."""
         projected = self.qkv(self.norm(tokens)).unflatten(-1, (3, self.heads, -1))
-        q, k, v = (it.transpose(1, 2).contiguous() for it in projected.unbind(2))  # (bags, heads, tokens, 64)
+        q, k, v = (part.transpose(1, 2).contiguous() for part in projected.unbind(2))  # (bags, heads, tokens, 64)
         cls_query, queries = (q * _HEAD_WIDTH**-0.5).split([1, q.shape[2] - 1], dim=2)
         attention = masked_softmax(cls_query @ k.mT, F.pad(bag.mask, (1, 0), value=True)[:, None, None])
         mixed = attention @ v
@@ -71,13 +82,13 @@ class RadialBlock(Random):
 
 
 def _attend(queries: Tensor, k: Tensor, v: Tensor, chosen: Chosen) -> Tensor:
-    """Each patch's attention over CLS and its chosen patches."""
+    """Compute each patch's attention over CLS and its chosen patches."""
     bags, heads, tokens, _ = k.shape
     first_patches = 1 + tokens * torch.arange(bags * heads, device=k.device).view(bags, heads, 1)
     # One choice at a time: all at once would be a tensor too large for the cache.
     rows = [patches + first_patches for patches in chosen.patches.unbind(-1)]
-    keys = [k[:, :, :1], *(take(k.flatten(0, 1), it) for it in rows)]
-    values = [v[:, :, :1], *(take(v.flatten(0, 1), it) for it in rows)]
+    keys = [k[:, :, :1], *(take(k.flatten(0, 1), row) for row in rows)]
+    values = [v[:, :, :1], *(take(v.flatten(0, 1), row) for row in rows)]
     logits = torch.stack([(queries * key).sum(-1) for key in keys], dim=-1)
     weights = masked_softmax(logits, F.pad(chosen.real, (1, 0), value=True)).split(1, dim=-1)
     mixed = weights[0] * values[0]

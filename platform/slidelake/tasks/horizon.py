@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 from pydantic import PositiveFloat
+from typing_extensions import override
 
 from slidelake.errors import InputError
 from slidelake.tasks.classification import Classification
@@ -21,15 +22,19 @@ _STEPS = 50
 
 
 class Horizon(Classification):
+    """The task that `Survival` becomes when it has a horizon and keeps the patients censored before it."""
+
     kind: Literal["horizon"] = "horizon"  # type: ignore[assignment]
     horizon: PositiveFloat
 
     def _known(self, targets: Array) -> Array:
         return censored.known_by(targets[:, 1], targets[:, 2] == 1, self.horizon)
 
+    @override
     def importance(self, targets: Array) -> Array:
         return censored.status_by(targets[:, 1], targets[:, 2] == 1, self.horizon)[1]
 
+    @override
     def describe(self, targets: Array) -> str:
         known = self._known(targets)
         risk = np.mean(self.importance(targets) * targets[:, 0])
@@ -38,17 +43,18 @@ class Horizon(Classification):
             f"allowing for those, {risk:.1%} have an event by then"
         )
 
+    @override
     def strata(self, targets: Array) -> Array:
         known = self._known(targets)
         if min(counts := np.bincount(targets[known, 0].astype(int), minlength=2)) < 3:
             raise InputError(
-                f"by {self.horizon:g}, {counts[1]:,} have had an event and {counts[0]:,} are known to have had none, "
-                "and each needs 3. Give the horizon in the unit of time, within the follow-up"
+                f"by time {self.horizon:g}, {counts[1]:,} patients have had an event and {counts[0]:,} are known to "
+                "have had none, but each class needs 3. Give the horizon in the unit of time, within the follow-up"
             )
         return np.where(known, targets[:, 0], 2).astype(int)
 
     def calibrate(self, training: Array) -> Calibration:
-        """Kaplan and Meier's curve, at even steps, since a model must not hold its patients' own times."""
+        """Estimate the Kaplan–Meier curve at even steps, since a model must not hold its patients' own times."""
         times, survival, _ = censored.kaplan_meier(training[:, 1], training[:, 2] == 1)
         return {"survival": censored.step(times, survival, self._steps(), start=1.0).tolist()}
 
@@ -56,12 +62,13 @@ class Horizon(Classification):
         return np.linspace(0, self.horizon, _STEPS + 1)
 
     def encode(self, targets: Array, calibration: Calibration) -> Array:
-        """Not the weights of scoring: with those, a model learns which sites follow their patients only briefly."""
+        """Divide censored patients between the classes. Weights would teach which sites follow up only briefly."""
         survival = calibration["survival"]
-        spared = survival[-1] / np.maximum(np.interp(targets[:, 1], self._steps(), survival), 1e-12)
-        risk = np.where(self._known(targets), targets[:, 0], 1 - spared)
+        event_free = survival[-1] / np.maximum(np.interp(targets[:, 1], self._steps(), survival), 1e-12)
+        risk = np.where(self._known(targets), targets[:, 0], 1 - event_free)
         return np.column_stack([1 - risk, risk])
 
+    @override
     def rows(self, targets: Array | None, columns: Columns) -> dict[str, Any]:
         rows = super().rows(targets, columns)
         if targets is None:

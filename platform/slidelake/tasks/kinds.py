@@ -11,4 +11,4 @@ from slidelake.tasks.survival import Survival
 
 NamedTask = Annotated[Regression | Classification | Survival, Field(discriminator="kind")]
 AnyTask = Annotated[Regression | Classification | Survival | Horizon, Field(discriminator="kind")]
-"""With those that a named task becomes once it has read its patients."""
+"""The named tasks, and those that one of them can become once it has read its patients."""

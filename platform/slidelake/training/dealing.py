@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 # These outweigh any distance from the shares: a part that lacks a class cannot be scored, nor an empty one used.
-_LACKING_STRATUM, _EMPTY_PART = 1e6, 1e9
+_LACKING_STRATUM = 1e6
+_EMPTY_PART = 1e9
 
 
 def deal(strata: np.ndarray, groups: np.ndarray, shares: Sequence[float], seed: int) -> np.ndarray:
-    """Each patient's part. No part is empty, if there are as many groups as parts.
+    """Return each patient's part. No part is empty, if there are as many groups as parts.
 
     Groups are placed in a seeded order, each where it best suits the shares, and are then moved while that helps.
     Another seed ends in another of the many divisions that no single move improves.
@@ -18,12 +19,12 @@ def deal(strata: np.ndarray, groups: np.ndarray, shares: Sequence[float], seed: 
     counts = np.zeros((group_of.max() + 1, stratum_of.max() + 2))  # of each stratum, and last of all patients
     np.add.at(counts, (group_of, stratum_of), 1)
     counts[:, -1] = counts.sum(axis=1)
-    wanted = np.outer(shares, counts.sum(axis=0)) / sum(shares)
-    held = np.zeros_like(wanted)
+    expected = np.outer(shares, counts.sum(axis=0)) / sum(shares)
+    held = np.zeros_like(expected)
 
     def distances(group: int) -> np.ndarray:
-        """How much adding the group to each part would raise that part's χ² distance from its share."""
-        return (counts[group] * (2 * (held - wanted) + counts[group]) / wanted).sum(axis=1)
+        """Return how much adding the group to each part would raise that part's χ² distance from its share."""
+        return (counts[group] * (2 * (held - expected) + counts[group]) / expected).sum(axis=1)
 
     def rewards(group: int) -> np.ndarray:
         filled = (held == 0) & (counts[group] > 0)
@@ -42,6 +43,7 @@ def deal(strata: np.ndarray, groups: np.ndarray, shares: Sequence[float], seed: 
             held[part_of[group]] -= counts[group]
             cost = distances(group) - rewards(group)
             if cost.min() < cost[part_of[group]] - 1e-6:
-                part_of[group], moved = cost.argmin(), True
+                part_of[group] = cost.argmin()
+                moved = True
             held[part_of[group]] += counts[group]
     return part_of[group_of]

@@ -27,12 +27,14 @@ TRAINING_VERSION = 1
 
 @dataclass(frozen=True)
 class Trained:
+    """One trained fit: its checkpoint, its outputs, and its curves by epoch."""
+
     state: dict[str, Tensor]
     calibration: Calibration
     outputs: np.ndarray
-    """For every patient of the pool. A validation patient's come from weights that were not fitted to them."""
+    """Every patient's outputs. A validation patient's come from weights that were not fitted to them."""
     impartial: np.ndarray
-    """For the validation patients, from a checkpoint or a penalty that their half of them had no part in choosing."""
+    """The outputs for the validation patients, from a checkpoint or penalty that the other half chose."""
     curves: dict[str, list[float]]
 
 
@@ -46,31 +48,31 @@ def train(
     peers: Peers = Peers(),  # noqa: B008 (frozen)
     advance: Callable[[], None] = lambda: None,
 ) -> list[Trained]:
-    """One fit per split. `targets` has a row per patient of the pool; `advance` is called after each epoch."""
-    task, bagging = configuration.adapt(task), configuration.bagging
+    """Train one fit per split. `targets` has a row per patient of the pool; `advance` is called after each epoch."""
+    task = configuration.adapt(task)
+    bagging = configuration.bagging
     calibrations = [task.calibrate(targets[split.known]) for split in splits]
     encoded = [task.encode(targets, calibration) for calibration in calibrations]
-    networks = [_start(split, configuration, task, pool, own) for split, own in zip(splits, encoded, strict=True)]
+    networks = [_new_network(split, configuration, task, pool, encoded[fit]) for fit, split in enumerate(splits)]
     stack = Stack(networks, pool.device)
     curves: dict[str, np.ndarray] = {}
 
     if configuration.pretraining:
-        phase = pretraining_phase(
-            stack, pool, *padded([it.train for it in splits], pool.device), configuration.pretraining
-        )
+        patients, real = padded([split.train for split in splits], pool.device)
+        phase = pretraining_phase(stack, pool, patients, real, configuration.pretraining)
         plans = [FitPlan(split.train, split.seed, _key(split, "pretraining")) for split in splits]
         history = train_epochs(stack, pool, plans, phase, Peers(), advance)
         curves |= {"pretraining_loss": history[:, 0], "effective_rank": -history[:, 1]}
     if configuration.optimiser:
         phase, validator = supervised_phase(stack, pool, splits, configuration, task, targets, encoded)
-        plans = [FitPlan(np.concatenate([it.train, it.extra]), it.seed, _key(it, "training")) for it in splits]
+        plans = [FitPlan(np.append(split.train, split.extra), split.seed, _key(split, "training")) for split in splits]
         history = train_epochs(stack, pool, plans, phase, peers, advance)
         if not np.isfinite(history[:, 1]).any(axis=0).all():
             raise SlidelakeError(f"{configuration.model} diverged in its first epoch. Lower learning_rate.")
         curves |= {"training_loss": history[:, 0], "validation_loss": history[:, 1]}
 
     if configuration.is_baseline:  # the pool knows each patient's mean already
-        embeddings = torch.stack([torch.addcmul(it.shift, pool.means, it.scale) for it in networks])
+        embeddings = torch.stack([torch.addcmul(network.shift, pool.means, network.scale) for network in networks])
     else:
         everyone = np.tile(np.arange(len(targets)), (len(splits), 1))
         all_outputs, embeddings = stack.evaluate(pool, everyone, bagging, draws=pool.sampler(bagging).draws)
@@ -78,23 +80,25 @@ def train(
     for fit, split in enumerate(splits):
         state = stack.state(fit)
         if configuration.optimiser:
-            outputs, impartial = all_outputs[fit].double().cpu().numpy(), validator.impartial_outputs(fit)
+            outputs = all_outputs[fit].double().cpu().numpy()
+            impartial = validator.impartial_outputs(fit)
         else:
             outputs = _solve_head(state, embeddings[fit].cpu(), targets, encoded[fit], split, task)
             impartial = outputs[split.validation]
         if configuration.is_baseline:
             state |= novelty.fit_novelty(pool.means[split.train], pool.means[split.validation])
-        own_curves = {name: values[:, fit].tolist() for name, values in curves.items()}
-        trained.append(Trained(state, calibrations[fit], outputs, impartial, own_curves))
+        fit_curves = {name: values[:, fit].tolist() for name, values in curves.items()}
+        trained.append(Trained(state, calibrations[fit], outputs, impartial, fit_curves))
     return trained
 
 
 def apply(states: Sequence[Mapping[str, Tensor]], configuration: Configuration, task: Task, pool: Pool) -> np.ndarray:
-    """(fits, patients, width): the outputs of trained fits for other patients."""
+    """Return the outputs of trained fits for other patients, as (fits, patients, width)."""
     networks = [configuration.network(pool.dim, task) for _ in states]
     for network, state in zip(networks, states, strict=True):
         network.load_state_dict({name: state[name] for name in state if not name.startswith(novelty.PREFIX)})
-    everyone, bagging = np.tile(np.arange(len(pool.lengths)), (len(states), 1)), configuration.bagging
+    everyone = np.tile(np.arange(len(pool.lengths)), (len(states), 1))
+    bagging = configuration.bagging
     outputs, _ = Stack(networks, pool.device).evaluate(pool, everyone, bagging, draws=pool.sampler(bagging).draws)
     return outputs.double().cpu().numpy()
 
@@ -108,6 +112,7 @@ def supervised_phase(
     targets: np.ndarray,
     encoded: Sequence[np.ndarray],
 ) -> tuple[Phase, Validator]:
+    """Set up training on the task's loss. `encoded` holds the targets as each fit encodes them."""
     on_device = torch.from_numpy(np.stack(encoded)).float().to(pool.device)
     halves = [split.validation_halves(targets) for split in splits]
     validator = Validator(stack, pool, configuration.bagging, task, on_device, splits, halves)
@@ -124,7 +129,7 @@ def _key(split: Split, purpose: str) -> int:
     return int(digest(split.seed, split.fold, purpose)[:8], 16) - 2**31
 
 
-def _start(split: Split, configuration: Configuration, task: Task, pool: Pool, encoded: np.ndarray) -> Network:
+def _new_network(split: Split, configuration: Configuration, task: Task, pool: Pool, encoded: np.ndarray) -> Network:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(_key(split, "weights") + 2**31)
         network = configuration.network(pool.dim, task)

@@ -29,12 +29,14 @@ class GraphedStep:
     """
 
     def __init__(self, step: Callable[..., None], outputs: Sequence[Tensor]) -> None:
-        self._step, self._outputs = step, outputs
+        self._step = step
+        self._outputs = outputs
         self._recordings: dict[tuple[torch.Size, ...], _Recording | None] = {}
         self._memory = torch.cuda.graph_pool_handle()
         self._failed = False
 
     def __call__(self, *inputs: Tensor) -> None:
+        """Run the step, by replaying its graph if inputs of these shapes have one."""
         shapes = tuple(tensor.shape for tensor in inputs)
         if recording := self._recordings.get(shapes):
             for recorded, tensor in zip(recording.inputs, inputs, strict=True):
@@ -70,7 +72,7 @@ class GraphedStep:
 
 @contextmanager
 def _waits_refused() -> Iterator[None]:
-    """A wait for the device would spoil the recording, after which older releases of PyTorch stop freeing memory."""
+    """Make a wait for the device an error. It would spoil a recording, and older PyTorch then stops freeing memory."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
@@ -81,21 +83,22 @@ def _waits_refused() -> Iterator[None]:
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
-    """A fit that has diverged is left out: it gives NaN either way."""
+    """Say whether two results agree, leaving out a fit that has diverged, which gives NaN either way."""
     found, expected = (values.where(expected.isfinite(), 0).double() for values in (found, expected))
     return bool((found - expected).norm() <= _TOLERANCE * expected.norm())
 
 
 @contextmanager
 def recordable(device: torch.device) -> Iterator[None]:
-    """CUDA cannot record its default stream, and autograd ties each weight to the stream that first used it."""
+    """Train on a side stream: CUDA cannot record the default one, and autograd ties a weight to its first stream."""
     if device.type != "cuda":
         yield
         return
-    own, outer = side_stream(device, "training"), torch.cuda.current_stream(device)
-    own.wait_stream(outer)
+    stream = side_stream(device, "training")
+    outer = torch.cuda.current_stream(device)
+    stream.wait_stream(outer)
     try:
-        with torch.cuda.stream(own):
+        with torch.cuda.stream(stream):
             yield
     finally:
-        outer.wait_stream(own)
+        outer.wait_stream(stream)

@@ -19,12 +19,14 @@ _INNER_FOLDS = 5
 def fit_head(
     features: Tensor, encoded: np.ndarray, groups: np.ndarray, task: Task, held_out: Sequence[np.ndarray]
 ) -> tuple[Tensor, Tensor, list[np.ndarray]]:
-    """The head's weight and bias, and the outputs for each set of patients in `held_out`.
+    """Fit the head. Return its weight and bias, and the outputs for each set of patients in `held_out`.
 
     Those come from a head that was fitted without the set's groups, at the strength that suits the other patients.
     """
-    features, targets = features.cpu().double(), torch.from_numpy(encoded).double()
-    mean, spread = features.mean(0), features.std(0, correction=0)
+    features = features.cpu().double()
+    targets = torch.from_numpy(encoded).double()
+    mean = features.mean(0)
+    spread = features.std(0, correction=0)
     scale = 1 / floored(spread.square()).sqrt()
     # The penalty is blind to rotation, so there need be no more columns than patients.
     left, singular, basis = torch.linalg.svd((features - mean) * scale, full_matrices=False)
@@ -33,14 +35,16 @@ def fit_head(
     distinct, group = np.unique(groups, return_inverse=True)
     folds = np.random.default_rng(0).permutation(len(distinct))[group] % _INNER_FOLDS
     inner_folds = [folds == fold for fold in np.unique(folds)]
-    inner_outputs = [inputs[out] @ _path(inputs[~out], targets[~out], _STRENGTHS, task) for out in inner_folds]
+    inner_outputs = [
+        inputs[out] @ _regularisation_path(inputs[~out], targets[~out], _STRENGTHS, task) for out in inner_folds
+    ]
 
     def solve(patients: np.ndarray) -> Tensor:
         losses = torch.zeros(len(_STRENGTHS), dtype=torch.float64)
         for out, outputs in zip(inner_folds, inner_outputs, strict=True):
             counted = torch.from_numpy(1.0 * patients[out]).expand(len(_STRENGTHS), -1)
             losses += task.batch_loss(outputs, targets[out].expand(len(_STRENGTHS), -1, -1), counted)
-        return _path(inputs[patients], targets[patients], _STRENGTHS[[int(losses.argmin())]], task)[0]
+        return _regularisation_path(inputs[patients], targets[patients], _STRENGTHS[[int(losses.argmin())]], task)[0]
 
     solution = solve(np.ones(len(inputs), bool))
     weight = solution[:-1].T @ basis * scale
@@ -48,14 +52,17 @@ def fit_head(
     return weight, solution[-1] - weight @ mean, outputs
 
 
-def _path(inputs: Tensor, targets: Tensor, strengths: np.ndarray, task: Task) -> Tensor:
-    """(strengths, columns, width). The last column of `inputs` is the intercept's, and is not penalised."""
+def _regularisation_path(inputs: Tensor, targets: Tensor, strengths: np.ndarray, task: Task) -> Tensor:
+    """Solve at each strength, giving (strengths, columns, width). The last column, the intercept, has no penalty."""
     penalised = torch.ones(inputs.shape[1], 1, dtype=torch.float64)
     penalised[-1] = 0
     if task.loss == "unbounded_mse":  # ridge
-        gram, moment = inputs.T @ inputs / len(inputs), inputs.T @ targets[:, :1] / len(inputs)
-        return torch.stack([torch.linalg.solve(gram + it * penalised[:, 0].diag(), moment) for it in strengths])
-    shares, solutions = torch.full((len(inputs),), 1 / len(inputs)), []
+        gram = inputs.T @ inputs / len(inputs)
+        moment = inputs.T @ targets[:, :1] / len(inputs)
+        penalty = penalised[:, 0].diag()
+        return torch.stack([torch.linalg.solve(gram + strength * penalty, moment) for strength in strengths])
+    shares = torch.full((len(inputs),), 1 / len(inputs))
+    solutions = []
     solution = torch.zeros(inputs.shape[1], task.width, dtype=torch.float64)
     for strength in strengths:
         # The columns are nearly orthogonal, so in these units the problem is nearly round.
@@ -68,6 +75,6 @@ def _path(inputs: Tensor, targets: Tensor, strengths: np.ndarray, task: Task) ->
             return loss.item(), torch.autograd.grad(loss, point)[0].numpy()
 
         start = (solution / unit).flatten().numpy()
-        found = minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 100, "ftol": 1e-8})
-        solutions.append(solution := torch.from_numpy(found.x).view(-1, task.width) * unit)
+        result = minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 100, "ftol": 1e-8})
+        solutions.append(solution := torch.from_numpy(result.x).view(-1, task.width) * unit)
     return torch.stack(solutions)

@@ -26,11 +26,9 @@ _PIECE_VALUES = {"cpu": 1 << 21, "cuda": 1 << 28}
 class FitPlan:
     """What one fit trains on."""
 
-    patients: np.ndarray
-    """Their numbers in the pool; upsampled ones repeat."""
+    patients: np.ndarray  # Their numbers in the pool. Upsampled patients repeat.
     seed: int
-    key: int
-    """The int32 that its sampling and dropout derive from."""
+    key: int  # The int32 that its sampling and dropout derive from.
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Peers:
     count: int = 1
 
     def add_up(self, tensor: Tensor) -> None:
-        """In place, over all of them."""
+        """Sum a tensor over all the processes, in place."""
         if self.count > 1:
             try:
                 torch.distributed.all_reduce(tensor)
@@ -51,16 +49,15 @@ class Peers:
 
 @dataclass(frozen=True)
 class Phase:
+    """What a stack is trained for in one run of the loop: pretraining, or the task itself."""
+
     optimiser: Optimiser
     bagging: Bagging
     loss: Callable[[Bag, Tensor, Tensor], Tensor]
     """From bags, their targets and their weights, each (fits, batch, ...), to each fit's loss."""
-    targets: Tensor
-    """(fits, the pool's patients, columns)"""
-    validate: Callable[[], Tensor]
-    """Scores each fit after an epoch. The checkpoint that scores lowest is kept."""
-    separable: bool = False
-    """Whether a batch's loss is the sum of its bags' own."""
+    targets: Tensor  # (fits, the pool's patients, columns)
+    validate: Callable[[], Tensor]  # Scores each fit after an epoch. The checkpoint that scores lowest is kept.
+    separable: bool = False  # Whether a batch's loss is the sum of its bags' own.
 
 
 def train_epochs(
@@ -74,17 +71,22 @@ def train_epochs(
 def _train_epochs(
     stack: Stack, pool: Pool, plans: Sequence[FitPlan], phase: Phase, peers: Peers, advance: Callable[[], None]
 ) -> np.ndarray:
-    settings, device = phase.optimiser, pool.device
+    settings = phase.optimiser
+    device = pool.device
     steps = [math.ceil(len(plan.patients) / settings.batch_size) for plan in plans]
-    optimiser, fits = _AdamW(stack, settings, steps), torch.arange(len(stack), device=device)[:, None]
-    best, lowest = stack.weights.clone(), torch.full((len(stack),), torch.inf, device=device)
-    lengths, history = pool.sampler(phase.bagging).lengths, []
+    optimiser = _AdamW(stack, settings, steps)
+    fits = torch.arange(len(stack), device=device)[:, None]
+    best = stack.weights.clone()
+    lowest = torch.full((len(stack),), torch.inf, device=device)
+    lengths = pool.sampler(phase.bagging).lengths
+    history = []
     pieces = _count_pieces(phase, pool, plans, peers)
     gradient = _Gradient(stack, phase, optimiser.gradients if pieces == 1 else torch.empty_like(stack.weights))
     for epoch in range(settings.epochs):
         batches = _epoch_batches(plans, lengths, epoch, settings.batch_size)
         patients, weights, keys = (_own_pieces(part, pieces, peers) for part in batches)
-        targets, shares = phase.targets[fits, torch.from_numpy(patients).to(device)], torch.from_numpy(weights)
+        targets = phase.targets[fits, torch.from_numpy(patients).to(device)]
+        shares = torch.from_numpy(weights)
         bags = pool.bags(patients, torch.from_numpy(keys), phase.bagging, few_shapes=device.type == "cuda")
         total = torch.zeros(len(stack), device=device)
         with stack.training():
@@ -102,7 +104,8 @@ def _train_epochs(
         peers.add_up(total)
         score = phase.validate()
         better = score < lowest
-        best, lowest = torch.where(better[:, None], stack.weights, best), torch.where(better, score, lowest)
+        best = torch.where(better[:, None], stack.weights, best)
+        lowest = torch.where(better, score, lowest)
         history.append(torch.stack([total / torch.tensor(steps, device=device), score]))
         advance()
     stack.weights.copy_(best)
@@ -118,11 +121,13 @@ class _Gradient:
         # It must not refer to `self`. In a cycle, the graphs would be collected at any time, even during the next
         # fit, and destroying a graph frees the cuBLAS workspace that the next fit's graphs use.
         def plain(targets: Tensor, weights: Tensor, *bag: Tensor) -> None:
-            found = phase.loss(Bag(*bag), targets, weights)
-            stack.gradients(found.sum(), out=values)
-            losses.copy_(found.detach())
+            batch_losses = phase.loss(Bag(*bag), targets, weights)
+            stack.gradients(batch_losses.sum(), out=values)
+            losses.copy_(batch_losses.detach())
 
-        self.values, self.losses, self._plain = values, losses, plain
+        self.values = values
+        self.losses = losses
+        self._plain = plain
         self._graphed = GraphedStep(plain, [values, losses]) if values.is_cuda else None
 
     def compute(self, bag: Bag, targets: Tensor, weights: Tensor) -> None:
@@ -131,7 +136,7 @@ class _Gradient:
 
 
 def _count_pieces(phase: Phase, pool: Pool, plans: Sequence[FitPlan], peers: Peers) -> int:
-    """A large batch runs in pieces whose gradients add up: they stay in a CPU's cache, and within a GPU's memory."""
+    """Count the pieces that a batch is cut into, so that each stays in a CPU's cache or within a GPU's memory."""
     if not phase.separable:
         return 1
     bags = math.ceil(phase.optimiser.batch_size / peers.count)
@@ -140,9 +145,10 @@ def _count_pieces(phase: Phase, pool: Pool, plans: Sequence[FitPlan], peers: Pee
 
 
 def _epoch_batches(plans: Sequence[FitPlan], lengths: np.ndarray, epoch: int, batch_size: int) -> list[np.ndarray]:
-    """Patients, their weights in the loss, and their keys, each (steps, fits, batch)."""
+    """Return an epoch's patients, their weights in the loss, and their keys, each (steps, fits, batch)."""
     slots = math.ceil(max(len(plan.patients) for plan in plans) / batch_size) * batch_size
-    patients, real = np.full((len(plans), slots), lengths.argmin()), np.zeros((len(plans), slots), np.float32)
+    patients = np.full((len(plans), slots), lengths.argmin())
+    real = np.zeros((len(plans), slots), np.float32)
     for row, plan in enumerate(plans):
         by_size = plan.patients[np.argsort(lengths[plan.patients], kind="stable")]
         patients[row, : len(by_size)] = by_size[_shuffled(len(by_size), plan.seed, epoch)]
@@ -154,7 +160,7 @@ def _epoch_batches(plans: Sequence[FitPlan], lengths: np.ndarray, epoch: int, ba
 
 
 def _own_pieces(batches: np.ndarray, pieces: int, peers: Peers) -> np.ndarray:
-    """(steps, fits, batch) to this process's (steps × pieces, fits, bags). What pads it has no weight."""
+    """Take this process's share of (steps, fits, batch), as (steps × pieces, fits, bags). Padding has no weight."""
     steps, fits, batch = batches.shape
     padded = np.pad(batches, [(0, 0), (0, 0), (0, -batch % (pieces * peers.count))])
     own = padded.reshape(steps, fits, peers.count, pieces, -1)[:, :, peers.rank]
@@ -162,27 +168,29 @@ def _own_pieces(batches: np.ndarray, pieces: int, peers: Peers) -> np.ndarray:
 
 
 def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    """A uniform permutation that barely changes with `count` (the inside-out Fisher–Yates shuffle).
+    """Draw a uniform permutation that barely changes with `count` (the inside-out Fisher–Yates shuffle).
 
     So the folds of one seed meet bags of like size at each step, and a stack of them needs little padding.
     """
     places = (np.random.default_rng([seed, epoch]).random(count) * np.arange(1, count + 1)).astype(int)
     order = list(range(count))
     for item, place in enumerate(places.tolist()):
-        order[item], order[place] = order[place], item
+        order[item] = order[place]
+        order[place] = item
     return np.array(order)
 
 
 class _AdamW:
-    """Fits with as many steps to an epoch share a schedule, and so one fused update."""
+    """AdamW for a stack. Fits with as many steps to an epoch share a schedule, and so one fused update."""
 
     def __init__(self, stack: Stack, settings: Optimiser, steps: Sequence[int]) -> None:
-        self._settings, self.gradients = settings, torch.zeros_like(stack.weights)
+        self._settings = settings
+        self.gradients = torch.zeros_like(stack.weights)
         state = {"params": stack.weights, "grads": self.gradients}
         state |= {moment: torch.zeros_like(stack.weights) for moment in ("exp_avgs", "exp_avg_sqs")}
         self._groups: dict[int, dict[str, Any]] = {}
         for count in set(steps):
-            fits = [fit for fit, own in enumerate(steps) if own == count]
+            fits = [fit for fit, fit_steps in enumerate(steps) if fit_steps == count]
             group = {name: [rows[fit] for fit in fits] for name, rows in state.items()}
             taken = [torch.zeros((), device=stack.weights.device) for _ in fits]
             self._groups[count] = group | {"state_steps": taken, "max_exp_avg_sqs": []}
@@ -200,7 +208,7 @@ class _AdamW:
 
 
 def schedule(settings: Optimiser, epochs: float, step: float) -> tuple[float, float]:
-    """The share of the peak learning rate, and Adam's first momentum, after so many epochs."""
+    """Return the share of the peak learning rate, and Adam's β₁, after `epochs`. `step` is one step, in epochs."""
 
     def ease(start: float, end: float, progress: float) -> float:
         return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2

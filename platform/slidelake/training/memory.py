@@ -10,7 +10,7 @@ import torch
 
 
 def watch_memory(device: torch.device) -> Callable[[], float]:
-    """Call the result for the bytes so far. On a CPU it needs Linux, and is NaN elsewhere."""
+    """Start measuring, and return a function that gives the peak in bytes. On a CPU, it is NaN except on Linux."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -13,25 +13,24 @@ _LEAST_MARGIN = 1.5  # over the median distance: a few validation patients say l
 
 
 def fit_novelty(training: Tensor, held_out: Tensor) -> dict[str, Tensor]:
-    """From patients' mean vectors. The limit is set on `held_out`, so that about 1 in 100 like them exceed it."""
-    centre, variance = training.mean(0), training.var(0, correction=0)
+    """Fit the distance on patients' mean vectors, with a limit that about 1 in 100 like `held_out` exceed."""
+    centre = training.mean(0)
+    variance = training.var(0, correction=0)
     scale = floored(variance).rsqrt()
     _, singular, basis = torch.linalg.svd((training - centre) * scale, full_matrices=False)
     count = max(1, min(_COMPONENTS, min(training.shape) // 4))
     variances = singular.square() / len(training) + 1e-6
     rest = variances[count:].sum() / max(1, training.shape[1] - count) + 1e-6
     state = {"centre": centre, "scale": scale, "basis": basis[:count].clone(), "variances": variances[:count].clone()}
-    state = {
-        PREFIX + name: value.contiguous() for name, value in (state | {"rest": rest, "limit": torch.ones(())}).items()
-    }
+    state |= {"rest": rest, "limit": torch.ones(())}
+    state = {PREFIX + name: value.contiguous() for name, value in state.items()}
     distances = novelty(state, held_out)
-    return state | {
-        PREFIX + "limit": torch.maximum(distances.quantile(0.99), _LEAST_MARGIN * distances.median()) + 1e-6
-    }
+    state[PREFIX + "limit"] = torch.maximum(distances.quantile(0.99), _LEAST_MARGIN * distances.median()) + 1e-6
+    return state
 
 
 def novelty(state: Mapping[str, Tensor], means: Tensor) -> Tensor:
-    """As a multiple of the limit."""
+    """Return the distance of each mean vector, as a multiple of the limit."""
     centre, scale, basis, variances, rest, limit = (
         state[PREFIX + name] for name in ("centre", "scale", "basis", "variances", "rest", "limit")
     )

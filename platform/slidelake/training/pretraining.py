@@ -17,7 +17,7 @@ _TEMPERATURE = 0.01
 
 
 def pretraining_phase(stack: Stack, pool: Pool, patients: np.ndarray, real: Tensor, settings: Pretraining) -> Phase:
-    """`patients` are each fit's own training patients, padded; `real` marks them."""
+    """Set up pretraining. `patients` are each fit's training patients, padded, and `real` marks the real ones."""
     bagging = Bagging(bag_size=settings.pretraining_bag_size, sampling="random")
 
     def loss(bag: Bag, _: Tensor, weights: Tensor) -> Tensor:
@@ -35,24 +35,25 @@ def pretraining_phase(stack: Stack, pool: Pool, patients: np.ndarray, real: Tens
 
 
 def info_nce(first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
-    """Each view must pick out its patient's other one. Views are (fits, batch, width); padding has no weight."""
+    """Compute the InfoNCE loss, by which each view must pick out its pair. Views are (fits, batch, width)."""
     logits = F.normalize(first, dim=-1) @ F.normalize(second, dim=-1).mT / _TEMPERATURE
-    rivals = weights[:, None] > 0
-    forth, back = (torch.where(rivals, it, -1e9).log_softmax(-1).diagonal(dim1=1, dim2=2) for it in (logits, logits.mT))
+    real = weights[:, None] > 0
+    forth, back = (torch.where(real, side, -1e9).log_softmax(-1).diagonal(0, 1, 2) for side in (logits, logits.mT))
     return -((forth + back) * weights).sum(-1) / 2
 
 
 def half(bag: Bag, view: int) -> Bag:
-    """A random half of each bag's patches, in their order. The bags are (fits, batch, ...)."""
+    """Draw a random half of each bag's patches, in their order. The bags are (fits, batch, ...)."""
     keys = spawn(bag.keys, 7, 2)[..., view]
-    count, width = (bag.mask.sum(-1, keepdim=True) + 1) // 2, (bag.mask.shape[-1] + 1) // 2
+    count = (bag.mask.sum(-1, keepdim=True) + 1) // 2
+    width = (bag.mask.shape[-1] + 1) // 2
     ranks = torch.where(bag.mask, uniform(keys, 8, bag.mask.shape[-1]), 2).argsort(stable=True).argsort()
     chosen = (ranks >= count).int().argsort(stable=True)[..., :width, None]
-    features, positions = (it.take_along_dim(chosen, dim=2) for it in (bag.features, bag.positions))
+    features, positions = (part.take_along_dim(chosen, dim=2) for part in (bag.features, bag.positions))
     return Bag(features, torch.arange(width, device=keys.device) < count, positions, keys)
 
 
 def effective_rank(embeddings: Tensor) -> Tensor:
-    """The exponential of the entropy of the singular values: it falls as embeddings collapse."""
+    """Return the exponential of the entropy of the singular values, which falls as embeddings collapse."""
     values = torch.linalg.svdvals(embeddings.nan_to_num())
     return torch.special.entr(values / values.sum(-1, keepdim=True)).sum(-1).exp()

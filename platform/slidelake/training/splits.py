@@ -16,6 +16,8 @@ _PARTS |= {"validation": "validation", "test": "test", "testing": "test"}
 
 @dataclass(frozen=True)
 class Split:
+    """The patients that one fit trains, validates and is tested on, by their numbers."""
+
     seed: int
     fold: int | None
     """None for a fit on the whole cohort."""
@@ -32,7 +34,7 @@ class Split:
         return np.concatenate([self.train, self.validation])
 
     def validation_halves(self, targets: np.ndarray) -> np.ndarray:
-        """0 or 1 for each validation patient, so that both halves have like targets."""
+        """Give each validation patient a half, 0 or 1, so that both halves have similar targets."""
         return np.lexsort(targets[self.validation].T[::-1]).argsort() % 2
 
 
@@ -56,33 +58,37 @@ def link(*memberships: Sequence[tuple[int, object]], count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Splitter:
+    """Makes stratified splits. `strata` and `groups` have an entry for each patient."""
+
     strata: np.ndarray
     groups: np.ndarray
     validation_share: float
 
     def folds(self, count: int, seed: int) -> list[Split]:
+        """Split for cross-validation, so that each patient is tested in one of `count` folds."""
         parts = self._partition(np.arange(len(self.strata)), count, seed)
         return [self.around(test, seed, fold) for fold, test in enumerate(parts)]
 
     def holdout(self, ratios: tuple[int, int, int], seed: int) -> list[Split]:
+        """Make one split, in the ratios of training to validation to test."""
         train, validation, test = self._deal(np.arange(len(self.strata)), ratios, seed)
         return [Split(seed, 0, train, validation, test, self.groups)]
 
     def given(self, values: Sequence[str], seed: int) -> list[Split]:
-        """From train, validation and test, or from the names of folds."""
+        """Follow the user's own split: each patient's value is train, validation or test, or the name of a fold."""
         named = np.array([_PARTS.get(value.lower(), value) for value in values])
         if len({*zip(self.groups, named, strict=True)}) > len(set(self.groups)):
-            raise InputError("its split puts one patient, or one group, on two sides. Correct the split")
+            raise InputError("the column split puts one patient, or one group, on two sides. Correct that column")
         kinds = sorted(set(named.tolist()), key=lambda name: (len(name), name))
         if not set(kinds) & set(_PARTS) and len(kinds) > 1:
             return [self.around(np.flatnonzero(named == kind), seed, fold) for fold, kind in enumerate(kinds)]
         if set(kinds) - {"validation"} != {"train", "test"}:
-            raise InputError(f"its split holds {some(kinds)}. Give train, test and perhaps validation, or fold numbers")
-        train, validation, test = (np.flatnonzero(named == it) for it in ("train", "validation", "test"))
+            raise InputError(f"the split holds {some(kinds)}. Give train, test and perhaps validation, or fold numbers")
+        train, validation, test = (np.flatnonzero(named == part) for part in ("train", "validation", "test"))
         return [Split(seed, 0, train, validation, test, self.groups) if len(validation) else self.around(test, seed, 0)]
 
     def around(self, test: np.ndarray, seed: int, fold: int | None) -> Split:
-        """Everyone else trains, but for an inner validation split."""
+        """Make the split that tests on `test`. Everyone else trains, except for an inner validation set."""
         rest = np.setdiff1d(np.arange(len(self.strata)), test)
         count = min(round(1 / self.validation_share), max(2, len(set(self.groups[rest]))))
         parts = self._partition(rest, count, seed)
@@ -90,7 +96,7 @@ class Splitter:
         return Split(seed, fold, np.setdiff1d(rest, validation), validation, test, self.groups)
 
     def _partition(self, patients: np.ndarray, count: int, seed: int) -> list[np.ndarray]:
-        """Into parts of equal size."""
+        """Divide patients into `count` parts of equal size."""
         from sklearn.model_selection import StratifiedKFold  # a second to import
 
         strata = self.strata[patients]
@@ -102,7 +108,8 @@ class Splitter:
             return [patients[part] for _, part in folds]
 
     def _deal(self, patients: np.ndarray, shares: Sequence[int], seed: int) -> list[np.ndarray]:
-        groups, count = self.groups[patients], len(shares)
+        groups = self.groups[patients]
+        count = len(shares)
         if (distinct := len(set(groups))) < count:
             raise InputError(f"{distinct} patients or groups cannot be split {count} ways. Use more, or fewer folds")
         parts = deal(self.strata[patients], groups, shares, seed)

@@ -14,7 +14,7 @@ from slidelake.training.stack import Stack
 
 
 def padded(groups: Sequence[np.ndarray], device: torch.device) -> tuple[np.ndarray, Tensor]:
-    """The groups as rows of one length, and which entries are real."""
+    """Return the groups as rows of one length, and a mask of the entries that are real."""
     width = max(map(len, groups))
     real = np.arange(width) < np.array([len(group) for group in groups])[:, None]
     return np.stack([np.resize(group, width) for group in groups]), torch.from_numpy(real).to(device)
@@ -37,7 +37,10 @@ class Validator:
         splits: Sequence[Split],
         halves: Sequence[np.ndarray],
     ) -> None:
-        self._stack, self._pool, self._bagging, self._task = stack, pool, bagging, task
+        self._stack = stack
+        self._pool = pool
+        self._bagging = bagging
+        self._task = task
         self._counts = [len(split.validation) for split in splits]
         self._patients, real = padded([split.validation for split in splits], pool.device)
         self._encoded = encoded[torch.arange(len(splits))[:, None], torch.from_numpy(self._patients)]
@@ -49,6 +52,7 @@ class Validator:
         self._kept = torch.zeros(*self._patients.shape, task.width, device=pool.device)
 
     def __call__(self) -> Tensor:
+        """Score the stack's present weights, and return each fit's validation loss."""
         outputs = self._stack.evaluate(self._pool, self._patients, self._bagging)[0]
         losses = self._task.batch_loss(
             outputs.expand(3, -1, -1, -1), self._encoded.expand(3, -1, -1, -1), self._weights
@@ -59,4 +63,5 @@ class Validator:
         return losses[0]
 
     def impartial_outputs(self, fit: int) -> np.ndarray:
+        """Return a fit's outputs for its validation patients, each from the epoch that the other half chose."""
         return self._kept[fit, : self._counts[fit]].double().cpu().numpy()

@@ -1,4 +1,4 @@
-"""From a score to a calibrated probability, and to a call. Both are fitted on patients whom the model did not train on.
+"""Turning a score into a calibrated probability and a call, both fitted on patients whom the model did not train on.
 
 `importance` is how much each patient counts, and 0 for one whose class is not known.
 """
@@ -14,7 +14,7 @@ _INTERCEPT_VARIANCE = 25
 
 
 def fit_platt(log_odds: Array, positive: Array, importance: Array) -> list[float]:
-    """The intercept and slope of Platt's scaling.
+    """Fit the intercept and slope of Platt's scaling.
 
     The slope's logarithm has a standard normal prior. So a few patients move it little, and no ranking is reversed.
     """
@@ -38,13 +38,13 @@ def fit_platt(log_odds: Array, positive: Array, importance: Array) -> list[float
 
 
 def apply_platt(log_odds: Array, lines: list[list[float]]) -> Array:
-    """Probabilities, from a column of log odds for each line that `fit_platt` gave."""
+    """Turn log odds into probabilities. They have a column for each line that `fit_platt` gave."""
     intercepts, slopes = np.reshape(lines, (-1, 2)).T
     return special.expit(intercepts + slopes * log_odds)
 
 
 def calibration_set(positive: Array, importance: Array, *, train: Array, validation: Array) -> tuple[Array, Array]:
-    """The patients to calibrate on, and their importance.
+    """Return the patients to calibrate on, and their importance.
 
     They are the validation patients, weighted to the whole training fold's share of positives: with grouped splits they
     may be one site, whose share is its own. Where they lack a class, the whole training fold must serve.
@@ -58,7 +58,7 @@ def calibration_set(positive: Array, importance: Array, *, train: Array, validat
 
 
 def decision_point(scores: Array, positive: Array, importance: Array, sensitivity: float | None) -> float | None:
-    """The score above which to call a patient positive, or None if no point does better than chance.
+    """Find the score above which to call a patient positive, or None if no point does better than chance.
 
     It has the best balanced accuracy or, with `sensitivity`, is the highest that new patients should reach it at.
     """

@@ -14,11 +14,12 @@ from slidelake.tasks.metrics.weighted import Array
 
 
 def reciprocity(tested: Array, trained: Array) -> float:
-    """How far patients swap roles: 1 where all who are not tested are trained on, and 0 with one test set.
+    """Measure how far patients swap roles: 1 where all who are not tested are trained on, and 0 with one test set.
 
     Both are (fits, patients), and say whom each fit is scored on and who shaped its weights.
     """
-    tested, trained = tested.astype(np.float32), trained.astype(np.float32)
+    tested = tested.astype(np.float32)
+    trained = trained.astype(np.float32)
     crossed = tested @ trained.T
     return float((crossed * crossed.T).sum() / ((tested @ tested.T) * (trained @ trained.T)).sum())
 
@@ -29,14 +30,13 @@ class PairedScores:
 
     first: Array
     second: Array
-    overlap: float
-    """The share of their training patients that the two fits have in common."""
+    overlap: float  # The share of their training patients that the two fits have in common.
 
     def __sub__(self, other: "PairedScores") -> "PairedScores":
         return PairedScores(self.first - other.first, self.second - other.second, max(self.overlap, other.overlap))
 
     def instability(self) -> float:
-        """The share of their variance that other training patients would change: 1 where a model fits noise.
+        """Return the share of their variance that other training patients would change: 1 where a model fits noise.
 
         The rest is steady, or comes from the fit's own chance, such as its starting weights. Two fits agree in the
         steady part and in `overlap` of this one. That leaves it open, so this is the most that their agreement allows.

@@ -13,31 +13,32 @@ from slidelake.tasks.metrics.weighted import Array
 
 
 def rows_by_fold(folds: Array) -> list[Array]:
+    """Return the row numbers of each fold."""
     order = np.argsort(folds, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(folds[order])) + 1)
 
 
 def within(folds: Array, weights: Array, metric: Callable[[Array, Array], Array]) -> Array:
-    """The mean over the folds that define it, each weighted by its patients. `metric` gets weights and row numbers."""
+    """Average `metric(weights, rows)` over the folds where it is defined, weighting each fold by its patients."""
     total = counted = np.zeros(len(weights))
     for rows in rows_by_fold(folds):
-        own = weights.take(rows, axis=1)
-        values = metric(own, rows)
-        patients = own.sum(axis=1) * np.isfinite(values)
+        fold_weights = weights.take(rows, axis=1)
+        values = metric(fold_weights, rows)
+        patients = fold_weights.sum(axis=1) * np.isfinite(values)
         total = total + np.nan_to_num(values) * patients
         counted = counted + patients
     return weighted.ratio(total, counted)
 
 
 def auroc(folds: Array, weights: Array, positive: Array, scores: Array, importance: Array) -> Array:
-    """`importance` is how much each patient counts within their fold, and 0 for those who are on neither side."""
+    """Compute the AUROC within folds. `importance` weights each patient, and is 0 for those in neither class."""
     return within(
-        folds, weights, lambda own, rows: weighted.auroc(own * importance[rows], positive[rows], scores[rows])
+        folds, weights, lambda part, rows: weighted.auroc(part * importance[rows], positive[rows], scores[rows])
     )
 
 
 def average_precision(folds: Array, weights: Array, positive: Array, scores: Array, importance: Array) -> Array:
-    """Of each patient's percentile in their fold. A mean over folds would be too high, as it is in any small set."""
+    """Compute the average precision of patients' percentiles in their folds. A mean over folds would be too high."""
     percentiles = np.empty(len(scores))
     for rows in rows_by_fold(folds):
         percentiles[rows] = weighted.ranks(np.ones((1, len(rows))), scores[rows])[0] / len(rows)

@@ -18,20 +18,20 @@ _WEIGHTS_AT_ONCE = 1 << 22
 _LEAST_DEFINED = 0.9
 
 
-def effective_count(groups: Array) -> float:
-    """Kish's: how many groups of equal size would give as steady a mean."""
+def _effective_count(groups: Array) -> float:
+    """Return Kish's effective count: how many groups of equal size would give as steady a mean."""
     sizes = np.unique(groups, return_counts=True)[1]
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 
 
 class Bootstrap:
-    """Seeded, so that every configuration is scored on the same resamples, and differences are paired."""
+    """Resamples of the patients. They are seeded, so all configurations share them and differences are paired."""
 
     def __init__(self, groups: Array, count: int) -> None:
-        """`groups` has each patient's. A few groups say too little of how groups differ, so then patients are drawn."""
-        self.by_group = len(set(groups)) < len(groups) and round(effective_count(groups)) >= FEWEST_GROUPS
+        """Resample each patient's group, or the patients themselves if the groups are too few to show their spread."""
+        self.by_group = len(set(groups)) < len(groups) and round(_effective_count(groups)) >= FEWEST_GROUPS
         self._unit_of = np.unique(groups, return_inverse=True)[1] if self.by_group else np.arange(len(groups))
-        self._units = effective_count(self._unit_of)
+        self._units = _effective_count(self._unit_of)
         random = np.random.default_rng(0)
         distinct = self._unit_of.max() + 1
         self._counts = np.ones((1 + count, distinct), np.uint8)
@@ -39,13 +39,13 @@ class Bootstrap:
             row[:] = np.bincount(random.integers(distinct, size=distinct), minlength=distinct)
 
     def weights(self, patients: Array) -> Iterator[Array]:
-        """(weightings, patients), a part at a time. The first weighting is the patients as they are."""
+        """Yield (weightings, patients), a part at a time. The first weighting is the patients as they are."""
         step = max(1, _WEIGHTS_AT_ONCE // len(patients))
         for start in range(0, len(self._counts), step):
             yield self._counts[start : start + step].take(self._unit_of[patients], axis=1).astype(float)
 
     def interval(self, values: Array, scale: Scale, dependence: float) -> tuple[float, float]:
-        """The 95% interval of a metric, from its value under each weighting."""
+        """Return the 95% interval of a metric, from its value under each weighting."""
         t = special.stdtrit(self._units - 1, 0.975)
         if scale in ("ratio", "error"):
             # A few large errors decide a mean error, so a sample that lacks them looks both better and surer.
@@ -65,11 +65,11 @@ class Bootstrap:
         return min(low, values[0]), max(high, values[0])
 
     def lowest_if_perfect(self, pairs: int) -> float:
-        """The lower end for a ranking without a fault: Clopper and Pearson's, on pairs that share no patient."""
+        """Return the lower end for a perfect ranking: Clopper and Pearson's, on pairs that share no patient."""
         return 0.025 ** (1 / min(pairs, self._units))
 
     def difference_interval(self, first: Array, second: Array, scale: Scale, dependence: float) -> tuple[float, float]:
-        """The 95% interval of `first` less `second`, which are one metric's values under each weighting."""
+        """Return the 95% interval of `first` less `second`, which are one metric's values under each weighting."""
         low, high = self.interval(first - second, "any", dependence)
         if scale not in _LEAST:
             return low, high
@@ -79,13 +79,13 @@ class Bootstrap:
         return max(low, -widest), min(high, widest)
 
     def p_value(self, ratios: Array, dependence: float) -> float:
-        """That a ratio differs from 1. It is below 0.05 just when the ratio's interval excludes 1."""
+        """Test whether a ratio differs from 1. The p-value is below 0.05 just when its interval excludes 1."""
         logarithms = _logarithm(ratios)
         error = self._error(logarithms, dependence)
         return float(2 * special.stdtr(self._units - 1, -abs(logarithms[0]) / error)) if error > 0 else math.nan
 
     def _error(self, values: Array, dependence: float) -> float:
-        """The standard error. `dependence` is the variance that the bootstrap cannot see, as a share of what it can."""
+        """Return the standard error. `dependence` is the variance that the bootstrap misses, over what it sees."""
         resampled = values[1:][np.isfinite(values[1:])]
         if not np.isfinite(values[0]) or len(resampled) < _LEAST_DEFINED * (len(values) - 1) or self._units < 3:
             return math.nan
@@ -95,7 +95,7 @@ class Bootstrap:
 
 
 def _is_extreme(value: float, scale: Scale) -> bool:
-    """No resample of a perfect score, or of the worst, shows how sure it is."""
+    """Say whether a score is the best or the worst possible. No resample shows how sure such a score is."""
     return not _LEAST[scale] + 1e-9 < value < 1 - 1e-9
 
 
@@ -104,7 +104,7 @@ def _logarithm(values: Array) -> Array:
 
 
 def _allowing_for_skew(t: float, resampled: Array) -> float:
-    """The Cornish–Fisher expansion of a quantile of Student's statistic, on the side of the long tail."""
+    """Correct a quantile of Student's statistic for skew on the side of the long tail, by Cornish–Fisher."""
     defined = resampled[np.isfinite(resampled)]
     if len(defined) < 3 or defined.std() <= 1e-9 * defined.mean():
         return t

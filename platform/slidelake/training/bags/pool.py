@@ -25,19 +25,22 @@ _AHEAD_BYTES = 256 << 20
 
 
 def choose_tier(patches: int, dim: int, device: torch.device, memory: float, sharers: int = 1) -> Tier:
-    """`sharers` is how many workers share the vectors in `memory`. Each keeps its own of what lies beside them."""
-    vectors, beside = patches * 2 * dim, patches * _BYTES_BESIDE_VECTOR
+    """Choose where a pool is kept. `sharers` workers share one copy of the vectors in `memory` bytes."""
+    vectors = patches * 2 * dim
+    beside = patches * _BYTES_BESIDE_VECTOR
     if device.type == "cuda" and vectors + beside <= _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
         return "device"
     return "memory" if vectors + sharers * beside <= memory else "disk"
 
 
 def floored(variance: Tensor) -> Tensor:
-    """For standardising: a feature that is all but constant in training must not explode on the next slide."""
+    """Raise variances a little, so that a feature that is nearly constant in training cannot explode later."""
     return variance + 1e-3 * variance.median() + 1e-12
 
 
 class Pool:
+    """The float16 vectors and the positions of many patients' patches, from which batches of bags are drawn."""
+
     def __init__(
         self,
         patients: Iterable[Patches],
@@ -48,11 +51,13 @@ class Pool:
         *,
         shared_as: str | None = None,
     ) -> None:
-        """A machine's pools that are `shared_as` the same key must be of the same patches, and keep one copy.
+        """Load the patients. A machine's pools with the same `shared_as` must hold the same patches, and share a copy.
 
         Each of them writes all of that copy, so none waits for another, or depends on its surviving.
         """
-        self.lengths, self.dim, self.device = np.asarray(lengths, np.int64), dim, device
+        self.lengths = np.asarray(lengths, np.int64)
+        self.dim = dim
+        self.device = device
         self._home = device if tier == "device" else torch.device("cpu")
         total = int(self.lengths.sum())
         self._file = ScratchRows(total, dim, shared_as) if tier == "disk" else None
@@ -62,19 +67,19 @@ class Pool:
             self._vectors = torch.empty(0 if self._file else total, dim, dtype=torch.float16, device=self._home)
         self._positions = torch.zeros(total, 3, device=self._home)
         self.means, self.variances = torch.empty(2, len(lengths), dim).unbind()
-        """Of each patient's patches."""
+        """The mean and the variance of each patient's vectors, as (patients, dim)."""
         self.clusters: dict[int, list[np.ndarray]] = {}
         """Each patient's labels, by k. Whoever samples by cluster fills this first."""
         self._samplers: dict[Bagging, Sampler] = {}
         start = 0
         for number, (vectors, positions) in enumerate(patients):
             rows = slice(start, start := start + len(vectors))
-            own = torch.tensor(vectors, device=device)
+            on_device = torch.tensor(vectors, device=device)
             if self._file:
                 self._file.append(vectors)
             else:
-                self._vectors[rows] = own
-            self.means[number], self.variances[number] = _moments(own)
+                self._vectors[rows] = on_device
+            self.means[number], self.variances[number] = _moments(on_device)
             if positions is not None:
                 self._positions[rows] = torch.from_numpy(positions)
         assert start == total, "the store gave other patches than were planned"
@@ -85,19 +90,20 @@ class Pool:
         return torch.frombuffer(mapping, dtype=torch.float16).view(rows, self.dim)
 
     def sampler(self, bagging: Bagging) -> Sampler:
+        """Return the sampler for these settings. Only the latest one is kept."""
         if bagging not in self._samplers:
             clusters = self.clusters[bagging.k] if bagging.k else None
             self._samplers = {bagging: Sampler(self.lengths, clusters, bagging, self._home)}
         return self._samplers[bagging]
 
     def standardisation(self, patients: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The mean and deviation of these patients' patches, each patient counting the same."""
+        """Return the mean and deviation of these patients' patches, each patient counting the same."""
         means = self.means[patients]
         variance = self.variances[patients].mean(0) + means.var(0, correction=0)
         return means.mean(0), floored(variance).sqrt()
 
     def bags(self, patients: np.ndarray, keys: Tensor, bagging: Bagging, *, few_shapes: bool = False) -> Iterator[Bag]:
-        """A float16 batch for each step. `patients` and `keys` are (steps, ...), and so is each batch's front.
+        """Yield a float16 batch for each step. `patients` and `keys` are (steps, ...); a batch has their other axes.
 
         With `few_shapes`, batches are padded by up to a quarter, so that their shapes repeat.
         """
@@ -114,14 +120,14 @@ class Pool:
             for step in steps:
                 size = 2 * self.dim * step[0].numel()
                 pending.append((readers.submit(self._gather, *step), size))
-                while len(pending) > _READERS or (len(pending) > 1 and sum(it for _, it in pending) > _AHEAD_BYTES):
+                while len(pending) > _READERS or (len(pending) > 1 and sum(n for _, n in pending) > _AHEAD_BYTES):
                     yield self._upload(pending.popleft()[0].result())
             yield from (self._upload(future.result()) for future, _ in pending)
 
     def _plan(
         self, patients: np.ndarray, keys: Tensor, sampler: Sampler, widths: list[int]
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Widths are known on the host, and rows are drawn for many steps at once, so no step waits on the device."""
+        """Yield each step's rows, mask and keys. They are drawn for many steps at once, so none waits on the device."""
         numbers = torch.from_numpy(patients).to(self._home)
         stride = max(1, _PLANNED_ROWS // (patients[0].size * max(widths)))
         for start in range(0, len(patients), stride):
@@ -132,7 +138,8 @@ class Pool:
                 yield row[..., :width], mask[..., :width], key
 
     def _gather(self, rows: Tensor, mask: Tensor, keys: Tensor) -> Bag:
-        flat, pinned = rows.flatten(), self._home != self.device
+        flat = rows.flatten()
+        pinned = self._home != self.device
         features = torch.empty(len(flat), self.dim, dtype=torch.float16, device=self._home, pin_memory=pinned)
         if self._file:
             self._file.take(flat.numpy(), features.view(torch.uint8).numpy())
@@ -148,7 +155,7 @@ class Pool:
 
 
 def _rounded_up(widths: np.ndarray) -> np.ndarray:
-    """To one of four sizes between each power of two and the next, and to no finer than 32."""
+    """Round up to one of four sizes between each power of two and the next, and to a multiple of 32."""
     unit = np.maximum(32, 2 ** np.log2(widths).astype(np.int64) // 4)
     return -(-widths // unit) * unit
 

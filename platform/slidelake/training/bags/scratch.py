@@ -16,10 +16,11 @@ CAN_SHARE = hasattr(os, "memfd_create")  # Linux
 
 
 class ScratchRows:
-    """Read with system calls rather than mapped, so that the file never counts as this process's memory."""
+    """A file of float16 vectors. It is read rather than mapped, so that it never counts as this process's memory."""
 
     def __init__(self, rows: int, dim: int, shared_as: str | None) -> None:
-        self._row_bytes, self._gigabytes = 2 * dim, 2 * dim * rows / 1e9
+        self._row_bytes = 2 * dim
+        self._gigabytes = 2 * dim * rows / 1e9
         if shared_as:
             self._file = open_shared(shared_as, rows * self._row_bytes, in_memory=False)
         else:
@@ -27,6 +28,7 @@ class ScratchRows:
         weakref.finalize(self, self._file.close)
 
     def append(self, vectors: np.ndarray) -> None:
+        """Write vectors of shape (rows, dim) after those already written."""
         try:
             self._file.write(np.ascontiguousarray(vectors, np.float16).data)
             self._file.flush()
@@ -37,10 +39,12 @@ class ScratchRows:
             ) from None
 
     def take(self, rows: np.ndarray, out: np.ndarray) -> None:
-        """Each run of consecutive rows is one read. Safe from any thread."""
+        """Read rows into the bytes of `out`, with one read for each run of consecutive rows. Any thread may call it."""
         firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
-        starts, offsets = (self._row_bytes * firsts).tolist(), (self._row_bytes * rows[firsts]).tolist()
-        buffer, number = out.data.cast("B"), self._file.fileno()
+        starts = (self._row_bytes * firsts).tolist()
+        offsets = (self._row_bytes * rows[firsts]).tolist()
+        buffer = out.data.cast("B")
+        number = self._file.fileno()
         for start, end, offset in zip(starts, [*starts[1:], len(buffer)], offsets, strict=True):
             done = 0
             while start + done < end:  # a read may stop short, as it always does at 2 GB
@@ -48,14 +52,14 @@ class ScratchRows:
 
 
 def open_shared(key: str, size: int, *, in_memory: bool) -> BinaryIO:
-    """The file of `size` bytes that a worker on this machine holds under `key`, or else a new one.
+    """Open the file of `size` bytes that a worker on this machine holds under `key`, or else a new one.
 
     The file has no name in any folder, so no patient's vectors outlast the workers, however they end. A worker finds it
     among the files that the others hold open, which only their own user can see.
     """
     name = f"slidelake-{'memory' if in_memory else 'disk'}-{key}-"
-    with Path(tempfile.gettempdir(), f"slidelake-{os.getuid()}.lock").open("a") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # workers start together, and each would make its own
+    with Path(tempfile.gettempdir(), f"slidelake-{os.getuid()}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # workers start together, and each would make its own
         if found := _held_by_another(name):
             return found
         if in_memory:
