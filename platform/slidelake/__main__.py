@@ -1,3 +1,5 @@
+"""Lets `python -m slidelake` run the command line."""
+
 from slidelake.cli.app import main
 
 main()

@@ -12,7 +12,7 @@ def test_the_demo_keeps_out_of_a_user_s_files(cli, tmp_path, place):
     (tmp_path / "mine" / "notes.txt").touch()
     ended = cli("demo", place)
     assert (ended.status, "a folder of its own" in ended.err) == (2, True)
-    assert [it.name for it in (tmp_path / "mine").iterdir()] == ["notes.txt"]
+    assert [file.name for file in (tmp_path / "mine").iterdir()] == ["notes.txt"]
 
 
 def test_more_tumour_is_drawn_as_more_nuclei():

@@ -1,1 +1,1 @@
-"""The command line: a thin skin over the Lake API."""
+"""The command line. Most commands only call the `Lake` method of the same name, and print its result."""

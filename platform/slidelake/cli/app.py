@@ -1,4 +1,4 @@
-"""The `slidelake` command: its global options, and how it ends."""
+"""The `slidelake` command, with its global options, messages and exit status."""
 
 import logging
 import signal
@@ -7,46 +7,48 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Context, Option
 
 import slidelake
-from slidelake.cli import filling, maintenance, modelling, querying, submit
+from slidelake.cli import ingestion, maintenance, modelling, querying, submit
+from slidelake.cli.common import log
 from slidelake.errors import InputError, SlidelakeError
 
+_CTRL_C_STATUS = 130
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for commands in (filling, querying, modelling, submit, maintenance):
+for commands in (ingestion, querying, modelling, submit, maintenance):
     app.add_typer(commands.app)
 
-Option = typer.Option
 
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(slidelake.__version__)
         raise typer.Exit
 
 
 @app.callback()
-def options(
-    context: typer.Context,
+def _global_options(
+    context: Context,
     lake: Annotated[str, Option(envvar="SLIDELAKE_LAKE", metavar="URI", help="A folder or an s3:// prefix.")] = "lake",
     address: Annotated[
-        str | None, Option(envvar="RAY_ADDRESS", help="A Ray cluster, in place of a private one.")
+        str | None, Option(envvar="RAY_ADDRESS", help="Use this Ray cluster, rather than start a private one.")
     ] = None,
     cpus: Annotated[int | None, Option(min=1, help="Use at most this many cores.")] = None,
     gpus: Annotated[int | None, Option(min=0, help="Use at most this many GPUs.")] = None,
     autoscale: Annotated[bool, Option("--autoscale", help="Ask the cluster for --gpus, and wait for them.")] = False,
-    memory: Annotated[float | None, Option(min=0.001, metavar="GB", help="For bags, on each machine.")] = None,
+    memory: Annotated[float | None, Option(min=0.001, metavar="GB", help="Each machine's memory for bags.")] = None,
     scratch: Annotated[Path | None, Option(help="A folder on each machine's own disk, for temporary files.")] = None,
     no_ray: Annotated[bool, Option("--no-ray", help="Work in this process, on one device.")] = False,
     version: Annotated[
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Whole-slide images to a queryable store of patch embeddings and validated patient-level models.
+    """Turn whole-slide images into a store of patch embeddings, and into validated patient-level models.
 
-    For research, not diagnosis. Start with `slidelake demo`.
+    It is for research, not diagnosis. Start with `slidelake demo`.
     """
-    if scratch and context.invoked_subcommand != "submit":  # a job's is on the cluster
+    if scratch and context.invoked_subcommand != "submit":  # a job's scratch folder is on the cluster
         from slidelake.runtime.connection import use_scratch
 
         use_scratch(scratch)
@@ -54,7 +56,7 @@ def options(
     context.obj = {"uri": lake, "address": address, "scratch": scratch and scratch.absolute(), **resources}
 
 
-class _Messages(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from slidelake._util.console import stderr
 
@@ -62,13 +64,14 @@ class _Messages(logging.Handler):
 
 
 def _interrupt(*_: Any) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # a second one must not cut the last commit short
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a second signal must not cut the last commit short
     raise KeyboardInterrupt
 
 
 def main() -> None:
-    log = logging.getLogger("slidelake")
-    log.handlers, log.propagate = [_Messages()], False
+    """Run the command in `sys.argv`, and exit with 0, with 1 if the work failed, or with 2 if the input is wrong."""
+    log.handlers = [_ConsoleHandler()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, _interrupt)  # schedulers send it before they kill
     sys.exit(_run())
@@ -78,7 +81,7 @@ def _run() -> int:
     try:
         app(prog_name="slidelake")
     except SystemExit as end:
-        if end.code != 130:
+        if end.code != _CTRL_C_STATUS:
             raise
         print("Stopped. What was finished is stored; run the same command to go on.", file=sys.stderr)
         return 1

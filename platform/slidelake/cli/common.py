@@ -1,7 +1,8 @@
-"""What the commands share."""
+"""The arguments and options that several commands share."""
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,17 +12,20 @@ import slidelake
 if TYPE_CHECKING:
     from slidelake.lake import Lake
 
+log = logging.getLogger("slidelake")  # importing it from `_util.console` would make --help wait for rich
+
 Cohort = Annotated[str, typer.Argument(metavar="COHORT")]
-Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of a table that is text, such as shift_jis.")]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="A text table's encoding, such as shift_jis.")]
 Extractor = Annotated[str, typer.Option(metavar="NAME", help="An extractor of the lake.")]
-Mpp = Annotated[float | None, typer.Option(help="µm per pixel, for slides that do not state it.")]
+Mpp = Annotated[float | None, typer.Option(help="The scale in µm per pixel, for slides that do not state it.")]
 PatientRegex = Annotated[
-    str | None, typer.Option(help="Finds the patient in a slide's name: its first group, or all of it.")
+    str | None, typer.Option(help="A pattern whose first group, or whole match, is the patient in a slide's name.")
 ]
 Recipe = Annotated[str | None, typer.Option(help="A preset and changes to it, such as hrd-paper,overlap=0.5.")]
-StoredTable = Annotated[str | None, typer.Option(help="Of a workbook; by default the first.")]
+Worksheet = Annotated[str | None, typer.Option(help="A workbook's worksheet. By default, the first with a table.")]
 Weights = Annotated[str | None, typer.Option(metavar="FILE", help="The encoder's checkpoint, in place of the hub's.")]
 
 
 def open_lake(context: typer.Context) -> Lake:
+    """Open the lake with the options that came before the command."""
     return slidelake.open(**context.obj)

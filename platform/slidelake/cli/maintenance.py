@@ -1,21 +1,19 @@
 """Commands that look after a lake, and examine the machines."""
 
-import logging
 import sys
 from typing import Annotated
 
 import typer
 from typer import Argument, Context, Option
 
-from slidelake.cli.common import Cohort, open_lake
+from slidelake.cli.common import Cohort, log, open_lake
 from slidelake.cli.output import write
 from slidelake.errors import InputError, SlidelakeError, counted
 
 app = typer.Typer()
-log = logging.getLogger("slidelake")
 
-Patients = Annotated[list[str] | None, Option(help="Only this patient; may be repeated.")]
-Slides = Annotated[list[str] | None, Option(help="Only this slide; may be repeated.")]
+Patients = Annotated[list[str] | None, Option(help="Only this patient. The option may be repeated.")]
+Slides = Annotated[list[str] | None, Option(help="Only this slide. The option may be repeated.")]
 
 
 @app.command()
@@ -38,7 +36,7 @@ def check(context: Context) -> None:
 
 @app.command()
 def recover(context: Context) -> None:
-    """List again the slides whose vectors `check` reports as orphans."""
+    """Put back the slides whose vectors `check` reports as orphans."""
     open_lake(context).recover()
 
 
@@ -47,13 +45,13 @@ def compact(
     context: Context,
     index: Annotated[bool, Option("--index", help="Also build the index for similarity search.")] = False,
     now: Annotated[
-        bool, Option("--now", help="Free even the last hour's versions; only if nothing is running.")
+        bool, Option("--now", help="Free the last hour's versions too. Nothing else may be running.")
     ] = False,
 ) -> None:
     """Merge small files, and free the space of old versions."""
-    freed = open_lake(context).compact(index=index, now=now) / 1e6
-    later = "" if now else " What this replaced is freed by a compact an hour from now."
-    log.info("The lake is %s MB %s.%s", f"{abs(freed):,.0f}", "smaller" if freed >= 0 else "larger", later)
+    freed_mb = open_lake(context).compact(index=index, now=now) / 1e6
+    later = "" if now else " To free the files that this replaced, compact again in an hour."
+    log.info("The lake is %s MB %s.%s", f"{abs(freed_mb):,.0f}", "smaller" if freed_mb >= 0 else "larger", later)
 
 
 @app.command()
@@ -62,15 +60,15 @@ def remove(
     cohort: Annotated[str | None, Argument()] = None,
     patient: Patients = None,
     slide: Slides = None,
-    extractor: Annotated[str | None, Option(help="Only this extractor's vectors.")] = None,
-    labels: Annotated[str | None, Option(metavar="TABLE", help="Only this label table.")] = None,
-    study: Annotated[str | None, Option(help="A study's runs and fits.")] = None,
+    extractor: Annotated[str | None, Option(help="Remove only this extractor's vectors.")] = None,
+    labels: Annotated[str | None, Option(metavar="TABLE", help="Remove only this label table.")] = None,
+    study: Annotated[str | None, Option(help="Remove this study's runs and fits.")] = None,
     purge: Annotated[bool, Option("--purge", help="Erase it from the lake's history too.")] = False,
     keep: Annotated[
         list[str] | None,
-        Option(metavar="PATIENT", help="With --purge: another person, who once had the patient's slide."),
+        Option(metavar="PATIENT", help="With --purge, keep this other person, who once had the patient's slide."),
     ] = None,
-    yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
+    yes: Annotated[bool, Option("--yes", help="Do not ask for confirmation.")] = False,
 ) -> None:
     """Remove a cohort, patient, slide, extractor or study."""
     removal = open_lake(context).removal(
@@ -95,14 +93,14 @@ def remove(
 def readmit(context: Context, cohort: Cohort, patient: Patients = None, slide: Slides = None) -> None:
     """Let what was purged from a cohort be added again."""
     open_lake(context).readmit(cohort, patients=patient or ..., slides=slide or ...)
-    log.info("Readmitted. Add the slides and tables again to bring them back.")
+    log.info("They are readmitted. To bring their data back, add the slides and tables again.")
 
 
 @app.command()
 def doctor(
     context: Context,
     extractor: Annotated[
-        str | None, Option(metavar="ENCODER", help="The encoder to time; by default uni on a GPU, or else resnet18.")
+        str | None, Option(metavar="ENCODER", help="The encoder to time. By default, uni on a GPU, or else resnet18.")
     ] = None,
 ) -> None:
     """Say what this machine or cluster will use, and try it."""

@@ -1,6 +1,5 @@
 """Commands that train models and apply them."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -8,13 +7,12 @@ import typer
 from typer import Argument, Context, Option
 
 import slidelake
-from slidelake.cli.common import Mpp, PatientRegex, Weights, open_lake
+from slidelake.cli.common import Mpp, PatientRegex, Weights, log, open_lake
 from slidelake.cli.output import write
 
 app = typer.Typer()
-log = logging.getLogger("slidelake")
-Configuration = Annotated[str | None, Option(help="By default, the best on inner validation.")]
-Population = Annotated[str | None, Option(help="For a study that fits several.")]
+Configuration = Annotated[str | None, Option(help="Which model. By default, the best on inner validation.")]
+Population = Annotated[str | None, Option(help="Which population's model, if the study has several.")]
 
 
 @app.command()
@@ -66,7 +64,7 @@ def export_model(
 def predict(
     context: Context,
     model: Annotated[str, Argument(help="A study's name, a model's folder, or an MLflow model URI.")],
-    out: Annotated[Path, Option(metavar="DIR", help="For predictions.csv, and a folder per patient.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write predictions.csv and a folder for each patient.")],
     paths: Annotated[list[str] | None, Argument(metavar="[PATH]...")] = None,
     cohort: Annotated[str | None, Option(help="Score this cohort of the lake, in place of files.")] = None,
     configuration: Configuration = None,
@@ -100,7 +98,7 @@ def predict(
 
 @app.command()
 def ui(context: Context, port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
-    """Serve the MLflow UI, to this machine alone."""
+    """Serve the MLflow UI, which only this machine can reach."""
     from slidelake._util import remote
     from slidelake.tracking.database import follow_lake
     from slidelake.tracking.server import Server
@@ -110,6 +108,7 @@ def ui(context: Context, port: Annotated[int, Option(min=1, max=65535)] = 5000) 
     if server.uri.startswith("http"):
         print(server.shown)
         return
-    for study, experiment in follow_lake(server.folder).items() if server.folder else ():
+    experiments = follow_lake(server.folder) if server.folder else {}
+    for study, experiment in experiments.items():
         print(f"{study}: http://127.0.0.1:{port}/{view_link(experiment)}", flush=True)
     server.serve_ui(port)

@@ -1,4 +1,4 @@
-"""Results, on standard output or in a file."""
+"""Writing a command's result to standard output or a file."""
 
 from __future__ import annotations
 
@@ -22,22 +22,17 @@ from slidelake.errors import InputError
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_SHOWN_ROWS, _SHOWN_ITEMS, _BATCH_ROWS = 1000, 4, 4096
+_SHOWN_ROWS = 1000
+_SHOWN_ITEMS = 4
+_BATCH_ROWS = 4096
 
-
-class Format(StrEnum):
-    table = "table"
-    csv = "csv"
-    json = "json"
-    parquet = "parquet"
-
-
-FormatOption = Annotated[Format | None, typer.Option(help="By default a table, or as the name after --out says.")]
+Format = StrEnum("Format", ["table", "csv", "json", "parquet"])
+FormatOption = Annotated[Format | None, typer.Option(help="By default, a table, or the format of --out's extension.")]
 OutOption = Annotated[Path | None, typer.Option(help="Write to this file.")]
 
 
 def write(result: Any, format: Format | None = None, out: Path | None = None) -> None:
-    """`result` is an Arrow table or a DuckDB relation, which is streamed."""
+    """Write an Arrow table, or stream a DuckDB relation, to the file `out` or to standard output."""
     import pyarrow as pa
 
     from slidelake._util.outputs import replacing
@@ -46,7 +41,7 @@ def write(result: Any, format: Format | None = None, out: Path | None = None) ->
 
     format = format or (Format.__members__.get(out.suffix[1:].lower(), Format.csv) if out else Format.table)
     if format == Format.parquet and not out and sys.stdout.isatty():
-        raise InputError("Parquet is not for a terminal. Give --out FILE.")
+        raise InputError("Parquet cannot be shown in a terminal. Give --out FILE.")
     with sql_errors(), ExitStack() as stack:
         if isinstance(result, pa.Table):
             reader = result.to_reader(_BATCH_ROWS)
@@ -62,7 +57,7 @@ def write(result: Any, format: Format | None = None, out: Path | None = None) ->
 
 @contextmanager
 def _standard_output() -> Iterator[Any]:
-    """A reader that stops early, as `head` does, has what it wanted: that is no failure."""
+    """Yield standard output. A reader that stops early, as `head` does, is not a failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
         sys.stdout.reconfigure(encoding="utf-8")
     try:
@@ -103,10 +98,10 @@ def _write(schema: pa.Schema, batches: Iterator[pa.RecordBatch], format: Format,
         write_csv(file, schema.names, rows)
     elif format == Format.json:
         file.write("[")
-        names = _keys(schema.names)
+        names = _unique_names(schema.names)
         for number, row in enumerate(rows):
-            record = _finite(dict(zip(names, row, strict=True)))
-            file.write(("," if number else "") + "\n" + json.dumps(record, default=_plain, ensure_ascii=False))
+            record = _without_nan(dict(zip(names, row, strict=True)))
+            file.write(("," if number else "") + "\n" + json.dumps(record, default=_json_value, ensure_ascii=False))
         file.write("\n]\n")
     else:
         file.write(_aligned(schema.names, itertools.islice(rows, _SHOWN_ROWS)))
@@ -114,8 +109,8 @@ def _write(schema: pa.Schema, batches: Iterator[pa.RecordBatch], format: Format,
             print(f"Only the first {_SHOWN_ROWS:,} rows are shown. For all, give --format csv.", file=sys.stderr)
 
 
-def _keys(names: list[str]) -> list[str]:
-    """A name that is repeated gets its column's number."""
+def _unique_names(names: list[str]) -> list[str]:
+    """Add its column's number to a name that is repeated, as JSON keys must differ."""
     keys: dict[str, None] = {}
     for number, name in enumerate(names, 1):
         while name in keys:
@@ -124,31 +119,33 @@ def _keys(names: list[str]) -> list[str]:
     return list(keys)
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if not isinstance(value, Decimal):
         return str(value)
     return int(value) if value == value.to_integral_value() else float(value)  # DuckDB sums integers as decimals
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+def _without_nan(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _without_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_finite, value))
+        return list(map(_without_nan, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _aligned(header: list[str], rows: Iterable[tuple[Any, ...]]) -> str:
-    cells = [header, *([_short(value) for value in row] for row in rows)]
+    cells = [header, *([_cell_text(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["─" * width for width in widths])
     return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells)
 
 
-def _short(value: Any) -> str:
+def _cell_text(value: Any) -> str:
     if isinstance(value, list):
         more = f", … {len(value):,} in all" if len(value) > _SHOWN_ITEMS else ""
-        return f"[{', '.join(map(_short, value[:_SHOWN_ITEMS]))}{more}]"
-    text = "NULL" if value is None else f"{value:.6g}" if isinstance(value, float) and abs(value) < 1e6 else str(value)
+        return f"[{', '.join(map(_cell_text, value[:_SHOWN_ITEMS]))}{more}]"
+    if isinstance(value, float) and abs(value) < 1e6:
+        return f"{value:.6g}"
+    text = "NULL" if value is None else str(value)
     return text if text.isprintable() else repr(text)  # control characters must not reach the terminal

@@ -1,4 +1,4 @@
-"""Commands that ask a lake questions."""
+"""Commands that query a lake."""
 
 from pathlib import Path
 from typing import Annotated
@@ -25,7 +25,7 @@ def _parameters(pairs: list[str] | None) -> dict[str, str]:
 def sql(
     context: Context, query: str, pairs: Pairs = None, format: FormatOption = None, out: OutOption = None, at: At = None
 ) -> None:
-    """Run a SELECT; SHOW TABLES lists the relations."""
+    """Run a SELECT statement. SHOW TABLES lists the relations."""
     lake = open_lake(context)
     write((lake.at(at) if at else lake).sql(query, **_parameters(pairs)), format, out)
 
@@ -39,7 +39,7 @@ def query(
     out: OutOption = None,
     at: At = None,
 ) -> None:
-    """Run a named query or a .sql file; alone, list them."""
+    """Run a named query or a .sql file. Without a name, list the named queries."""
     if name is None:
         from slidelake.data.sql.named_queries import queries
 
@@ -58,15 +58,12 @@ def similar(
     slide: str,
     patch: int,
     extractor: Extractor,
-    k: Annotated[int, Option("-k", help="How many.")] = 20,
+    k: Annotated[int, Option("-k", help="How many patches to find.")] = 20,
     among: Annotated[str, Option(metavar="SQL", help="A condition on the slides relation.")] = "",
     sheet: Annotated[Path | None, Option(metavar="PNG", help="Save a picture of the hits.")] = None,
     format: FormatOption = None,
     out: OutOption = None,
 ) -> None:
     """Find the patches most like one, across cohorts."""
-    write(
-        open_lake(context).similar(cohort, slide, patch, extractor=extractor, k=k, among=among, sheet=sheet),
-        format,
-        out,
-    )
+    hits = open_lake(context).similar(cohort, slide, patch, extractor=extractor, k=k, among=among, sheet=sheet)
+    write(hits, format, out)

@@ -1,9 +1,7 @@
-"""The command that sends another to a cluster."""
+"""The command `submit`, which runs another command as a job on a cluster."""
 
-import logging
 import os
 import shlex
-import sys
 import urllib.parse
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,10 +9,10 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Context, Option
 
+from slidelake.cli.common import log
 from slidelake.errors import InputError
 
 app = typer.Typer()
-log = logging.getLogger("slidelake")
 _YAML = (".yaml", ".yml")
 _FORWARDED = {"cpus": "--cpus", "gpus": "--gpus", "memory_gb": "--memory", "scratch": "--scratch"}
 
@@ -25,7 +23,7 @@ def submit(
     command: Annotated[list[str], Argument(metavar="STUDY.yaml | COMMAND...")],
     detach: Annotated[bool, Option("--detach", help="Print the job's id and return, without following it.")] = False,
     tracking_uri: Annotated[
-        str | None, Option(envvar="MLFLOW_TRACKING_URI", help="MLflow, as the head sees it; by default the head's own.")
+        str | None, Option(envvar="MLFLOW_TRACKING_URI", help="MLflow's URI on the head. By default, the head's own.")
     ] = None,
 ) -> None:
     """Run a study, or any other command, as a job on the cluster whose dashboard is at --address."""
@@ -36,52 +34,53 @@ def submit(
         raise InputError("The tracking URI holds a password, which Ray would show with the job. Set it on the head.")
     command, files = _with_study(command)
     environment = {"MLFLOW_TRACKING_URI": tracking_uri} if tracking_uri else {}
-    if files:  # a study, which runs in a folder that is made for them
+    if files:  # a study runs in a temporary folder that holds its files
         require_lasting(tracking_uri or "")
         environment[IN_TEMPORARY_FOLDER] = "1"  # the head may have a URI of its own
     jobs = Jobs(context.obj["address"])
     job = jobs.submit([*_global_options(context.obj), *command], files, environment)
     where = f"--address {shlex.quote(context.obj['address'])} {job}"
-    later = f"Follow it with `ray job logs --follow {where}`, or stop it with `ray job stop {where}`."
-    log.info("Submitted %s. %s", job, later)
+    hint = f"Follow it with `ray job logs --follow {where}`, or stop it with `ray job stop {where}`."
+    log.info("Submitted %s. %s", job, hint)
     if detach:
         print(job)
         return
     try:
-        jobs.follow(job, lambda text: print(text, end="", file=sys.stdout, flush=True))
+        jobs.follow(job, lambda text: print(text, end="", flush=True))
     except KeyboardInterrupt:
-        log.warning("The job goes on. %s", later)
+        log.warning("The job goes on. %s", hint)
         raise typer.Exit(1) from None
 
 
-def _global_options(given: dict[str, Any]) -> list[str]:
+def _global_options(options: dict[str, Any]) -> list[str]:
     from slidelake._util import remote
 
-    valued = [f"{option}={given[name]}" for name, option in _FORWARDED.items() if given[name] is not None]
-    switches = ["--autoscale"] * given["autoscale"] + ["--no-ray"] * (not given["ray"])
-    return [f"--lake={remote.resolve(given['uri'])}", *valued, *switches]
+    valued = [f"{option}={options[name]}" for name, option in _FORWARDED.items() if options[name] is not None]
+    switches = ["--autoscale"] * options["autoscale"] + ["--no-ray"] * (not options["ray"])
+    return [f"--lake={remote.resolve(options['uri'])}", *valued, *switches]
 
 
 def _with_study(command: list[str]) -> tuple[list[str], dict[Path, Path]]:
-    """The command as the job runs it, and the files to ship, by their names in the job's folder."""
+    """Return the command as the job runs it, and the files to upload, by their names in the job's folder."""
     if command[0].lower().endswith(_YAML):
         command = ["run", *command]
-    if command[0] != "run" or not (given := next((it for it in command[1:] if not it.startswith("-")), None)):
+    given = next((word for word in command[1:] if not word.startswith("-")), None)
+    if command[0] != "run" or not given:
         return command, {}
     study = Path(os.path.normpath(Path(given).absolute()))
-    files = [study, *_named_by(study)]
+    files = [study, *_files_named_by(study)]
     root = Path(os.path.commonpath([file.parent for file in files]))
-    renamed = [f"./{study.relative_to(root)}" if it == given else it for it in command]
+    renamed = [f"./{study.relative_to(root)}" if word == given else word for word in command]
     return renamed, {file.relative_to(root): file for file in files}
 
 
-def _named_by(study: Path) -> list[Path]:
-    """Encoder records and weights that are named by relative paths. Full paths are the cluster's."""
+def _files_named_by(study: Path) -> list[Path]:
+    """Find the encoder records and weights that a study names by relative paths. Full paths are on the cluster."""
     from slidelake._util.settings import read_yaml
     from slidelake.encoders.record import Encoder
     from slidelake.workflows.study.study_file import Study
 
-    def beside(owner: Path, name: str | Path | None) -> list[Path]:
+    def relative_file(owner: Path, name: str | Path | None) -> list[Path]:
         if not name or Path(name).expanduser().is_absolute():
             return []
         if not (file := Path(os.path.normpath(owner.parent / name))).is_file():
@@ -92,8 +91,8 @@ def _named_by(study: Path) -> list[Path]:
 
     files = []
     for request in Study.parse(read_yaml(study), source=study).extractors.values():
-        files += beside(study, request.weights)
-        for record in beside(study, request.encoder) if request.encoder.lower().endswith(_YAML) else ():
+        files += relative_file(study, request.weights)
+        for record in relative_file(study, request.encoder) if request.encoder.lower().endswith(_YAML) else ():
             weights = None if request.weights else Encoder.parse(read_yaml(record), source=record).weights
-            files += [record, *beside(record, weights)]
+            files += [record, *relative_file(record, weights)]
     return files

@@ -1,1 +1,1 @@
-"""The whole job on a small synthetic cohort."""
+"""The demo, which runs the whole job on a small synthetic cohort."""

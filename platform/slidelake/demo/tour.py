@@ -1,4 +1,4 @@
-"""The demo: slides, labels, embedding, SQL, a study and a prediction."""
+"""The demo's steps: draw slides, embed them, run a study, query it and score a new slide."""
 
 import shlex
 from collections.abc import Iterator
@@ -15,8 +15,11 @@ from slidelake.demo.synthetic import draw_slide, write_slide
 from slidelake.errors import InputError
 from slidelake.lake import Lake
 
-_PATIENTS, _SIDE, _NEW_SIDE, _NEW_SHARE = 40, 1536, 3584, 0.4
-_MARK = ".slidelake-demo"
+_PATIENTS = 40
+_SIDE_PX = 1536
+_NEW_SIDE_PX = 3584
+_NEW_SHARE = 0.4
+_MARKER_FILE = ".slidelake-demo"
 _STUDY = """\
 name: demo
 patients: SELECT cohort, patient, tumour_percent AS target FROM labels
@@ -31,8 +34,8 @@ folds: 5
 
 
 def run_demo(lake: Lake, folder: Path) -> Iterator[Any]:
-    """Yields each result to show."""
-    if folder.is_file() or (any(folder.glob("*")) and not (folder / _MARK).exists()):
+    """Run the demo in `folder`, and yield each table that it shows."""
+    if folder.is_file() or (any(folder.glob("*")) and not (folder / _MARKER_FILE).exists()):
         raise InputError(f"{folder} is in use for something else. Give the demo a folder of its own.")
     log.info("1. Drawing %d synthetic slides, each with a known share of tumour, in %s.", _PATIENTS, folder)
     _generate(folder)
@@ -55,24 +58,28 @@ def run_demo(lake: Lake, folder: Path) -> Iterator[Any]:
 
 def _generate(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARK).touch()
+    (folder / _MARKER_FILE).touch()
     percents = np.random.default_rng(0).permutation(np.linspace(2, 98, _PATIENTS).round())
-    slides = [(folder / "slides" / f"P{at + 1:02}-HE.svs", it / 100, _SIDE) for at, it in enumerate(percents)]
+    patients = {f"P{number:02}": percent for number, percent in enumerate(percents, 1)}
+    slides = {folder / "slides" / f"{name}-HE.svs": (percent / 100, _SIDE_PX) for name, percent in patients.items()}
+    slides[folder / "new.svs"] = (_NEW_SHARE, _NEW_SIDE_PX)
 
-    def draw(seed: int, slide: tuple[Path, float, int]) -> None:
-        if not slide[0].exists():
-            with replacing(slide[0]) as draft:
-                write_slide(draft, draw_slide(np.random.default_rng(seed), *slide[1:]))
+    def draw(seed: int, path: Path) -> None:
+        tumour_share, side = slides[path]
+        if not path.exists():
+            with replacing(path) as draft:
+                write_slide(draft, draw_slide(np.random.default_rng(seed), tumour_share, side))
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(draw, range(_PATIENTS + 1), [*slides, (folder / "new.svs", _NEW_SHARE, _NEW_SIDE)]))
-    rows = "".join(f"P{at + 1:02},{percent:g}\n" for at, percent in enumerate(percents))
+        list(pool.map(draw, range(len(slides)), slides))
+    rows = "".join(f"{name},{percent:g}\n" for name, percent in patients.items())
     for name, text in {"labels.csv": f"patient,tumour_percent\n{rows}", "study.yaml": _STUDY}.items():
         if not (folder / name).exists():  # the user may have edited it
             (folder / name).write_text(text)
 
 
 def next_steps(folder: Path) -> str:
+    """Say which pages to open and which commands to try after the demo."""
     command = f"slidelake --lake {shlex.quote(str(folder / 'lake'))}"
     return f"""Open in a browser:
   {folder / "lake/reports/demo.html"}

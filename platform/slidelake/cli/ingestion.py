@@ -1,4 +1,4 @@
-"""Commands that fill a lake."""
+"""Commands that bring slides, labels and vectors into a lake, and export vectors from it."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Context, Option
 
-from slidelake.cli.common import Cohort, Encoding, Extractor, Mpp, PatientRegex, Recipe, StoredTable, Weights, open_lake
+from slidelake.cli.common import Cohort, Encoding, Extractor, Mpp, PatientRegex, Recipe, Weights, Worksheet, open_lake
 from slidelake.cli.output import write
 from slidelake.errors import InputError
 
@@ -27,11 +27,11 @@ def add_slides(
     paths: Paths,
     patient_regex: PatientRegex = None,
     mpp: Mpp = None,
-    sheet: StoredTable = None,
+    sheet: Worksheet = None,
     encoding: Encoding = None,
     replace: Replace = False,
     read_whole: Annotated[
-        bool, Option("--read-whole", help="Hash the slides that have no hash yet, so that a touch keeps their vectors.")
+        bool, Option("--read-whole", help="Hash each file now, so that a new modification time keeps its vectors.")
     ] = False,
 ) -> None:
     """Register slide files, folders or a manifest table."""
@@ -53,11 +53,11 @@ def add_labels(
     cohort: Cohort,
     file: str,
     id: Annotated[str | None, Option(metavar="COLUMN", help="The column that names the patient.")] = None,
-    sheet: StoredTable = None,
-    name: Annotated[str | None, Option("--as", help="The table's name; by default its file's.")] = None,
+    sheet: Worksheet = None,
+    name: Annotated[str | None, Option("--as", help="The table's name. By default, the file's name.")] = None,
     encoding: Encoding = None,
     replace: Annotated[bool, Option("--replace", help="Replace a table of this name from another folder.")] = False,
-    overrule: Annotated[bool, Option("--overrule", help="Its values stand where other tables disagree.")] = False,
+    overrule: Annotated[bool, Option("--overrule", help="Let its values stand where other tables disagree.")] = False,
 ) -> None:
     """Attach a clinical table: CSV, TSV, xlsx or Parquet."""
     open_lake(context).add_labels(
@@ -89,7 +89,7 @@ def encoders() -> None:
 
 @app.command()
 def fetch(names: Annotated[list[str], Argument(metavar="ENCODER...")]) -> None:
-    """Download encoders' weights ahead, and check that they load."""
+    """Download encoders' weights before a job needs them, and check that they load."""
     from slidelake.encoders.catalogue import find_encoder
     from slidelake.encoders.weights import load_weights
 
@@ -120,15 +120,15 @@ def embed(
     weights: Weights = None,
     recipe: Recipe = None,
     name: Annotated[str | None, Option("--as", metavar="NAME", help="The extractor's name in the lake.")] = None,
-    precision: Annotated[Precision | None, Option(help="fp8 is checked first, and is an extractor of its own.")] = None,
-    shard: Annotated[str, Option(metavar="I/N", help="Only the I-th of N parts, from 0, for job arrays.")] = "0/1",
-    max_unreadable: Annotated[float, Option(min=0, max=1, help="The share of patches that damage may cost.")] = 0.05,
-    timeout: Annotated[float, Option(min=1, help="Seconds that a slide may make no progress.")] = 600,
+    precision: Annotated[Precision | None, Option(help="With fp8, a GPU multiplies in 8 bits.")] = None,
+    shard: Annotated[str, Option(metavar="I/N", help="Embed only part I of N, counted from 0.")] = "0/1",
+    max_unreadable: Annotated[float, Option(min=0, max=1, help="A slide fails if it loses over this share.")] = 0.05,
+    timeout: Annotated[float, Option(min=1, help="A slide fails after this many seconds without progress.")] = 600,
 ) -> None:
-    """Embed whatever a cohort lacks."""
+    """Embed the slides of a cohort that have no vectors yet."""
     index, _, count = shard.partition("/")
     if not (index.isdecimal() and count.isdecimal()):
-        raise InputError(f"--shard {shard}: give I/N, such as 0/8.")
+        raise InputError(f"--shard {shard} is not a part and a number of parts. Give I/N, such as 0/8.")
     open_lake(context).embed(
         cohort,
         [*extractor, *(more or [])],
@@ -147,8 +147,8 @@ def exclude(
     context: Context,
     cohort: Cohort,
     slides: Annotated[list[str], Argument(metavar="SLIDE...")],
-    reason: Annotated[str, Option(help="Kept in the slides relation.")] = "excluded",
-    undo: Annotated[bool, Option("--undo", help="Let them back in.")] = False,
+    reason: Annotated[str, Option(help="A note for the column slides.excluded.")] = "excluded",
+    undo: Annotated[bool, Option("--undo", help="Let the slides back in.")] = False,
 ) -> None:
     """Keep slides out of embedding and of bags."""
     open_lake(context).exclude(cohort, *slides, reason=reason, undo=undo)
@@ -164,7 +164,7 @@ def import_features(
     manifest: Annotated[
         str | None, Option(metavar="FILE", help="A table of files and patients, such as STAMP's slide table.")
     ] = None,
-    sheet: StoredTable = None,
+    sheet: Worksheet = None,
     encoding: Encoding = None,
     mpp: Mpp = None,
     patch_um: Annotated[
