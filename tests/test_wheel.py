@@ -3,6 +3,7 @@
 import csv
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -32,15 +33,26 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(wheel, tmp_path_factory):
-    """A new environment's `bin`. It borrows this one's libraries by a plain path, which skips their `.pth` files."""
+    """The `bin` of a new environment that holds the wheel.
+
+    In CI, pip also installs the wheel's own dependencies, without constraints.txt, as it would for a user. That takes
+    minutes and gigabytes, so elsewhere the environment borrows this one's libraries.
+    """
     folder = tmp_path_factory.mktemp("environment")
     venv.create(folder, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "--disable-pip-version-check"]
-    run(*pip, "install", "--no-deps", "--no-index", wheel, cwd=folder)
-    (next(folder.glob("lib/python*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    place = run(folder / "bin" / "python", "-c", "import slidelake; print(slidelake.__file__)", cwd=folder).stdout
-    assert Path(place).is_relative_to(folder)
-    return folder / "bin"
+    try:
+        if os.environ.get("CI"):
+            run(*pip, "install", "--no-compile", wheel, cwd=folder)
+        else:
+            run(*pip, "install", "--no-deps", "--no-index", wheel, cwd=folder)
+            site_packages = next(folder.glob("lib/python*/site-packages"))
+            (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # which skips their .pth files
+        place = run(folder / "bin" / "python", "-c", "import slidelake; print(slidelake.__file__)", cwd=folder).stdout
+        assert Path(place).is_relative_to(folder)
+        yield folder / "bin"
+    finally:
+        shutil.rmtree(folder)
 
 
 def test_the_wheel_holds_the_queries_and_templates(wheel):
