@@ -16,7 +16,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import slidelake
-from slidelake.demo.synthetic import draw_slide, write_slide
+from slidelake.slides.synthetic import draw_slide, write_slide
 
 TILE_PX, TILE_MPP, ACROSS = 256, 0.62, 4
 TRAINING_SLIDES, TEST_SLIDES = 40, 20

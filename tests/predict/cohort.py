@@ -14,9 +14,9 @@ import yaml
 
 import slidelake
 from slidelake.data.store.store import Store
-from slidelake.demo.synthetic import write_slide
 from slidelake.lake import Lake
 from slidelake.runtime.connection import Resources
+from slidelake.slides.synthetic import write_slide
 from slidelake.workflows.study.run_study import run_study
 from slidelake.workflows.study.study_file import load_study
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from slidelake.demo.synthetic import draw_slide
+from slidelake.slides.synthetic import draw_slide
 
 
 @pytest.mark.parametrize("place", ["mine", "mine/notes.txt"])

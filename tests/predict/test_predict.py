@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import slidelake
-from slidelake.demo.synthetic import write_slide
 from slidelake.errors import InputError
+from slidelake.slides.synthetic import write_slide
 from tests.predict.cohort import RECIPE, dark_patches, new_slide, paint, study, train, write_encoder, write_features
 
 PATIENT = r"[a-z]+\d+"

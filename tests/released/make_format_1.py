@@ -20,7 +20,7 @@ import torch
 import yaml
 
 import slidelake
-from slidelake.demo.synthetic import write_slide
+from slidelake.slides.synthetic import write_slide
 
 ROOT = Path("/tmp/format-1")  # the lake records where its files were
 ARCHIVE = Path(__file__).with_name("format-1.tar.xz")

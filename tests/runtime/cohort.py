@@ -32,7 +32,7 @@ class Cohort:
         import timm
         import torch
 
-        from slidelake.demo.synthetic import draw_slide, write_slide
+        from slidelake.slides.synthetic import draw_slide, write_slide
 
         torch.manual_seed(0)
         network = timm.create_model(_ENCODER["architecture"], num_classes=0)

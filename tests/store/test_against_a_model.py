@@ -12,8 +12,8 @@ import pytest
 
 from slidelake.data.store.store import Store
 from slidelake.data.store.user_tables import read_user_tables
-from slidelake.demo.synthetic import write_slide
 from slidelake.errors import InputError
+from slidelake.slides.synthetic import write_slide
 from tests.store.filling import add_labels, fill, rows_of, vectors_of, write_h5
 
 PATIENTS = [f"patient{number}" for number in range(5)]

@@ -15,10 +15,10 @@ from numpy.random import default_rng
 
 import slidelake
 from slidelake.data.store.store import Store
-from slidelake.demo.synthetic import draw_slide, write_slide
 from slidelake.reports.results import Results
 from slidelake.reports.study_page import study_page
 from slidelake.runtime.connection import Resources
+from slidelake.slides.synthetic import draw_slide, write_slide
 from slidelake.workflows.embed.request import resolve
 from slidelake.workflows.study.run_study import run_study
 from slidelake.workflows.study.study_file import load_study

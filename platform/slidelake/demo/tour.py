@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from slidelake._util.console import log
 from slidelake._util.outputs import replacing
-from slidelake.demo.synthetic import draw_slide, write_slide
 from slidelake.errors import InputError
 from slidelake.lake import Lake
+from slidelake.slides.synthetic import draw_slide, write_slide
 
 _PATIENTS = 40
 _SIDE_PX = 1536

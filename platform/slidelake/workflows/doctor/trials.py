@@ -20,15 +20,17 @@ from slidelake.encoders.weights import random_weights
 from slidelake.errors import SlidelakeError
 from slidelake.models.bag import Patches
 from slidelake.slides.recipe import Recipe
+from slidelake.slides.synthetic import draw_texture, write_slide
 from slidelake.tasks.regression import Regression
 from slidelake.training.bags.pool import Pool, Tier
 from slidelake.training.configuration import configure
 from slidelake.training.fits import train
 from slidelake.training.splits import Split
-from slidelake.workflows.doctor.synthetic_slide import MPP, write_slide
 
 _COMPARED_PATCHES = 4
 _LEAST_COSINE = 0.999
+_MPP = 0.25
+_TILE = 240
 _SLIDE_TILES = {"cpu": 9, "cuda": 96}  # 16 and 2,025 patches of the usual size
 _TIMED_S = 3.0
 _LARGEST_DIFFERENCE = 0.02
@@ -51,9 +53,10 @@ def try_embedding(encoder: Encoder, device: torch.device, threads: int) -> Embed
     )
     arguments = [extractor], {weights.digest: weights.arrays}
     with tempfile.TemporaryDirectory(prefix="slidelake-doctor-") as folder:
-        tiles = max(_SLIDE_TILES[device.type], math.ceil(recipe.patch_px * recipe.mpp / MPP / 100))  # 2 × 2 patches
-        path = str(write_slide(Path(folder, "synthetic.svs"), tiles=tiles))
-        whole, few = Job(path, MPP, (encoder.name,)), Job(path, MPP, (encoder.name,), sample=_COMPARED_PATCHES)
+        tiles = max(_SLIDE_TILES[device.type], math.ceil(recipe.patch_px * recipe.mpp / _MPP / 100))  # 2 × 2 patches
+        path = str(Path(folder, "synthetic.svs"))
+        write_slide(Path(path), draw_texture(8 * _TILE), _MPP, tile=_TILE, side=tiles * _TILE, quality=80)
+        whole, few = Job(path, _MPP, (encoder.name,)), Job(path, _MPP, (encoder.name,), sample=_COMPARED_PATCHES)
         (expected,) = Engine(*arguments, CPU, threads=threads, tuning=Tuning(torch.float32)).embed([few])
         engine = Engine(*arguments, device, threads=threads)
         (found,) = engine.embed([few])
