@@ -1,4 +1,8 @@
-"""The patches most like a given one, by cosine similarity."""
+"""Finding the patches most like a given one, by cosine similarity.
+
+LanceDB builds the index. Searches go through the open pylance dataset, which finds the same patches, because
+importing LanceDB takes longer than a whole search from the command line.
+"""
 
 import functools
 import math
@@ -7,13 +11,15 @@ from collections.abc import Collection
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from slidelake._util import remote
 from slidelake.data.store.slide_index import SlideKey
 from slidelake.data.store.store import Contents
+from slidelake.data.store.table import cause_of
 from slidelake.data.store.vectors import VectorTable, as_matrix, revisions
 from slidelake.errors import InputError
 
 MAX_HITS = 10_000
-INDEX = "embedding_idx"
+_INDEX = "embedding_idx"
 _FEWEST_INDEXED = 20_000  # below this, a scan is as quick
 _PROBES = 6
 _CANDIDATES = 400  # the index ranks by one bit a value, so this many are compared exactly
@@ -24,19 +30,19 @@ def build_index(table: VectorTable) -> None:
     dataset = table.create()
     if (rows := dataset.count_rows()) < _FEWEST_INDEXED:
         if dataset.describe_indices():
-            dataset.drop_index(INDEX)
+            dataset.drop_index(_INDEX)
         return
-    dataset.create_index(
-        "embedding",
-        "IVF_RQ",
-        name=INDEX,
-        metric="cosine",
-        replace=True,
-        num_bits=1,
-        # Few and large: scanning bits is quick, and every partition makes assigning float16 rows slower.
-        num_partitions=math.ceil(math.sqrt(rows) / 128),
-        max_iters=15,
-    )
+    import lancedb
+    from lancedb.index import IvfRq
+
+    # Few and large: scanning bits is quick, and every partition makes assigning float16 rows slower.
+    partitions = math.ceil(math.sqrt(rows) / 128)
+    config = IvfRq(distance_type="cosine", num_bits=1, num_partitions=partitions, max_iterations=15)
+    try:
+        lake = lancedb.connect(table.root, storage_options=remote.lance_options(table.uri))
+        lake.open_table(table.name).create_index("embedding", config=config, name=_INDEX, replace=True)
+    except RuntimeError as error:  # how LanceDB reports a failure to read or write
+        raise OSError(f"{table.uri} cannot be indexed: {cause_of(error)}") from None
 
 
 def lacks_rows(table: VectorTable) -> bool:

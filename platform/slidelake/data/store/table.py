@@ -28,7 +28,9 @@ _FROM_LANCE = "External error: "
 class Table:
     def __init__(self, root: str, name: str, schema: pa.Schema, version: int | None = None) -> None:
         """With a `version`, the table is read as it was then; 0 is before it existed."""
-        self.name, self.uri = name, f"{remote.resolve(root)}/{name}.lance"
+        self.root = remote.resolve(root)
+        self.name = name
+        self.uri = f"{self.root}/{name}.lance"
         self.schema = schema.with_metadata({_FORMAT_KEY: str(FORMAT_VERSION)})
         self._version = version
         self._dataset: lance.LanceDataset | None = None

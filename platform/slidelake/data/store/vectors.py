@@ -83,7 +83,7 @@ class VectorTable(Table):
         self._ledger = SlideIndex()
 
     def __reduce__(self) -> tuple[type, tuple[str, str, int, int | None]]:
-        return VectorTable, (self.uri.rpartition("/")[0], self.name, self.dim, self._version)
+        return VectorTable, (self.root, self.name, self.dim, self._version)
 
     def slide_index(self, dataset: lance.LanceDataset) -> dict[SlideKey, Entry]:
         """The slides in a version of this table."""
