@@ -831,7 +831,7 @@ class Lake:
         --------
         >>> slides = lake.recover()
         """
-        from slidelake.data.ingest.recovery import recover_slides
+        from slidelake.data.ingest.slide_table import recover_slides
 
         return recover_slides(self._writable())
 

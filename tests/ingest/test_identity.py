@@ -212,7 +212,7 @@ def test_a_purged_patient_is_skipped_under_every_spelling(lake, tmp_path, bring)
     assert lake.sql("SELECT * EXCLUDE (cohort) FROM labels").to_arrow_table().to_pylist() == [
         {"patient": "1", "age": 10, "grade": "III"}
     ]
-    assert [sheet.rows.num_rows for sheet in read_user_tables(Store(lake.uri), "labels")] == [1, 1]
+    assert [table.rows.num_rows for table in read_user_tables(Store(lake.uri), "labels")] == [1, 1]
 
 
 def test_an_empty_manifest_path_is_not_taken_for_none(lake, tmp_path):

@@ -14,7 +14,7 @@ from tests.store.filling import add_labels, assert_holds, vectors_of, write_h5
 
 
 def tables(lake):
-    return {sheet.source: sheet.rows.to_pydict() for sheet in read_user_tables(Store(lake.uri), "labels")}
+    return {table.source: table.rows.to_pydict() for table in read_user_tables(Store(lake.uri), "labels")}
 
 
 @pytest.fixture
@@ -63,8 +63,8 @@ def test_a_table_is_replaced_from_another_folder_when_asked(lake, attach):
 
 def test_a_table_of_unknown_origin_yields_only_to_one_that_has_all_its_rows(lake, attach):
     attach("first", "patient\tage\na\t50\n")
-    (sheet,) = read_user_tables(store := Store(lake.uri), "labels")
-    put_user_table(store, dataclasses.replace(sheet, origin=None, keyed_by=None))
+    (table,) = read_user_tables(store := Store(lake.uri), "labels")
+    put_user_table(store, dataclasses.replace(table, origin=None, keyed_by=None))
     attach("other", "patient\tage\nb\t60\n")
     attach("first", "patient\tage\na\t51\nc\t70\n")
     assert {name: rows["age"] for name, rows in tables(lake).items()} == {

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from slidelake.data.store import leases
+from slidelake.data.store import upkeep
 from slidelake.errors import InputError, SlidelakeError
 from tests.store.filling import add_labels, fill, vectors_of
 
@@ -43,7 +43,7 @@ def test_bags_outlive_removal_and_compaction_and_then_free_their_space(filled):
 
 
 def test_bags_whose_lease_has_expired_follow_the_slides_that_are_left(filled, monkeypatch):
-    monkeypatch.setattr(leases, "LEASE_S", -1)
+    monkeypatch.setattr(upkeep, "LEASE_S", -1)
     bags = filled.bags("e", PATIENTS)
     filled.remove("c", slides=["p1_a"])
     filled.compact(now=True)

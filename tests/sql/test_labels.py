@@ -24,12 +24,12 @@ from slidelake.workflows.study.study_file import load_study
 from tests.store.filling import add_labels, enter
 
 
-def sheet(source, patients, values, overrules=False, cohort="c"):
+def label_table(source, patients, values, overrules=False, cohort="c"):
     return StoredTable(cohort, "labels", source, pa.table({"patient": list(patients), "v": values}), overrules)
 
 
-def merged(*sheets):
-    rows = Labels(sheets, {}).rows("c", ["v"]).to_pydict()
+def merged(*stored):
+    rows = Labels(stored, {}).rows("c", ["v"]).to_pydict()
     return dict(zip(rows["patient"], rows["v"], strict=True))
 
 
@@ -38,27 +38,31 @@ ROWS = st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from([None, 1, 2, 2
 
 @given(st.lists(st.tuples(ROWS, st.booleans()), min_size=1, max_size=4))
 def test_merging_agrees_with_plain_sets(tables):
-    sheets = [sheet(str(at), *zip(*rows, strict=True), overrules) for at, (rows, overrules) in enumerate(tables)]
+    stored = [label_table(str(at), *zip(*rows, strict=True), overrules) for at, (rows, overrules) in enumerate(tables)]
     said = {}
     for rows, overrules in tables:
         for patient, value in rows:
             said.setdefault(patient, {True: set(), False: set()})[overrules] |= {value} - {None}
     standing = {patient: values[True] or values[False] for patient, values in said.items()}
-    assert merged(*sheets) == {patient: min(own) if len(own) == 1 else None for patient, own in standing.items()}
-    disputes = Labels(sheets, {}).disputes(["v"]).to_pylist()
+    assert merged(*stored) == {patient: min(own) if len(own) == 1 else None for patient, own in standing.items()}
+    disputes = Labels(stored, {}).disputes(["v"]).to_pylist()
     assert {row["patient"]: set(map(float, row["values"])) for row in disputes} == {
         patient: own for patient, own in standing.items() if len(own) > 1
     }
 
 
 def test_case_and_spacing_are_no_dispute_and_the_first_table_spells():
-    first = sheet("first", "abe", ["Stage IIB", "Stage I", "Stage I"])
-    second = sheet("second", "acde", ["STAGE  II B", "STAGE IIB", "STAGE IV", "STAGE II"])
+    first = label_table("first", "abe", ["Stage IIB", "Stage I", "Stage I"])
+    second = label_table("second", "acde", ["STAGE  II B", "STAGE IIB", "STAGE IV", "STAGE II"])
     assert merged(first, second) == {"a": "Stage IIB", "b": "Stage I", "c": "Stage IIB", "d": "STAGE IV", "e": None}
 
 
 def test_a_table_that_tells_spellings_apart_keeps_them():
-    assert merged(sheet("first", "a", ["AA"]), sheet("second", "bc", ["Aa", "aa"])) == {"a": "AA", "b": "Aa", "c": "aa"}
+    assert merged(label_table("first", "a", ["AA"]), label_table("second", "bc", ["Aa", "aa"])) == {
+        "a": "AA",
+        "b": "Aa",
+        "c": "aa",
+    }
 
 
 @pytest.mark.parametrize(
@@ -77,7 +81,7 @@ def test_a_table_that_tells_spellings_apart_keeps_them():
     ],
 )
 def test_tables_agree_across_types(first, second, expected):
-    assert merged(sheet("first", "a", first), sheet("second", "a", second)) == {"a": expected}
+    assert merged(label_table("first", "a", first), label_table("second", "a", second)) == {"a": expected}
 
 
 def test_one_row_corrects_a_table(lake, tmp_path, caplog):

@@ -9,7 +9,7 @@ import pytest
 import slidelake
 from slidelake.data.sql.named_queries import queries
 from slidelake.data.store import runs
-from slidelake.data.store.patch_clusters import write_clusters
+from slidelake.data.store.runs import write_clusters
 from slidelake.data.store.store import revision_of
 from slidelake.errors import InputError
 from tests.store.filling import add_labels, enter, fill

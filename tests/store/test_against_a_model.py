@@ -225,8 +225,8 @@ class Commands:
             expected.add(("c", name, slide.patient, *self.model.labels(slide.patient)))
         query = "SELECT cohort, slide, patient, age, grade FROM slides LEFT JOIN labels USING (cohort, patient)"
         assert sorted(self.lake.sql(query).fetchall()) == sorted(expected)
-        sheets = [sheet for sheet in read_user_tables(Store(self.lake.uri), "labels") if sheet.cohort == "c"]
-        stored = {name for sheet in sheets for name in sheet.rows.column(0).to_pylist()}
+        tables = [table for table in read_user_tables(Store(self.lake.uri), "labels") if table.cohort == "c"]
+        stored = {name for table in tables for name in table.rows.column(0).to_pylist()}
         assert stored == self.model.tables["patient"].keys() | self.model.tables["slide"].keys()
 
 

@@ -50,7 +50,7 @@ def test_a_purge_leaves_no_trace_in_any_file(lake, tmp_path, monkeypatch, gather
     lake.remove("c", patients=[GONE], purge=True)
     assert traces(lake, *needles) == []
     assert not [file for file in index.rglob("*") if file.is_file()]
-    assert [sheet.rows["patient"].to_pylist() for sheet in read_user_tables(store, "labels")] == [["p1"]]
+    assert [labels.rows["patient"].to_pylist() for labels in read_user_tables(store, "labels")] == [["p1"]]
     table.commit([live])
     assert_holds(lake, slides)
     assert lake.check() == []

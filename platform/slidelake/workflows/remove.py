@@ -296,8 +296,8 @@ def _extractor(store: Store, name: str) -> Removal:
 
 
 def _labels(store: Store, cohort: str, source: str) -> Removal:
-    sheets = read_identifiers(store)
-    if source not in (sources := [sheet.source for sheet in sheets if sheet.cohort == cohort]):
+    tables = read_identifiers(store)
+    if source not in (sources := [table.source for table in tables if table.cohort == cohort]):
         raise unknown("label table", source, sources)
     return Removal([f"Remove the table {source} from {cohort}."], lambda: deletion.remove_labels(store, cohort, source))
 

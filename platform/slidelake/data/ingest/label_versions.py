@@ -31,7 +31,7 @@ def _is_version(new: StoredTable, old: StoredTable, patients: Patients) -> bool:
 
 def describe_changes(old: StoredTable, new: StoredTable, patients: Patients) -> list[str]:
     before, after = _row_numbers(old, patients), _row_numbers(new, patients)
-    old_columns, new_columns = (dict.fromkeys(sheet.rows.column_names[1:]) for sheet in (old, new))
+    old_columns, new_columns = (dict.fromkeys(table.rows.column_names[1:]) for table in (old, new))
     changed = []
     if shared := [key for key in after if key in before]:
         old_rows = old.rows.take([before[key] for key in shared])
@@ -52,11 +52,11 @@ def describe_changes(old: StoredTable, new: StoredTable, patients: Patients) -> 
     return changes
 
 
-def _row_numbers(sheet: StoredTable, patients: Patients) -> dict[tuple[str, int], int]:
+def _row_numbers(table: StoredTable, patients: Patients) -> dict[tuple[str, int], int]:
     """By patient, and by which of that patient's rows it is."""
     seen = Counter[str]()
     numbers = {}
-    for at, (patient, identifier) in enumerate(zip(row_patients(sheet, patients), sheet.rows[0], strict=True)):
+    for at, (patient, identifier) in enumerate(zip(row_patients(table, patients), table.rows[0], strict=True)):
         name = patient or identifier.as_py()
         seen[name] += 1
         numbers[name, seen[name]] = at

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from slidelake._util.console import log
 from slidelake.data.store.identity import Lookup, is_summary, without_decimals
-from slidelake.data.store.schemas import SLIDES
+from slidelake.data.store.schemas import SLIDES, USER_TABLES
 from slidelake.data.store.store import Store
 from slidelake.data.store.user_tables import StoredTable, decode, encode
 from slidelake.data.tables.reader import UserTable, read_table
@@ -153,11 +153,11 @@ def _is_features(file: str) -> bool:
 
 def store_own_columns(store: Store, cohort: str, own: dict[str, pa.Table]) -> None:
     """Keep manifests' own columns, by slide name. A column given again for a slide replaces its value."""
-    table, same = store["sheets"], (pc.field("cohort") == cohort) & (pc.field("kind") == "manifest")
+    table, same = store[USER_TABLES], (pc.field("cohort") == cohort) & (pc.field("kind") == "manifest")
 
-    def update(sheets: pa.Table) -> pa.Table:
+    def update(stored: pa.Table) -> pa.Table:
         rows: dict[str, dict[str, Any]] = {}
-        for earlier in sheets.filter(same).to_pylist():
+        for earlier in stored.filter(same).to_pylist():
             rows = {row["slide"]: row for row in decode(earlier).rows.to_pylist()}
         names = {name.casefold(): name for row in [{"slide": ""}, *rows.values()] for name in row}
         for slide, values in own.items():
@@ -165,7 +165,7 @@ def store_own_columns(store: Store, cohort: str, own: dict[str, pa.Table]) -> No
             rows[slide] = rows.get(slide, {"slide": slide}) | given
         merged = pa.table({name: _column([row.get(name) for row in rows.values()]) for name in names.values()})
         return pa.concat_tables(
-            [sheets.filter(~same), table.rows([encode(StoredTable(cohort, "manifest", "", merged))])]
+            [stored.filter(~same), table.rows([encode(StoredTable(cohort, "manifest", "", merged))])]
         )
 
     if own:

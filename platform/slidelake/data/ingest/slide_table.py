@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from slidelake._util.console import log
 from slidelake.data.ingest.manifest import Listing
-from slidelake.data.store.history import change_catalogue
+from slidelake.data.store.history import change_catalogue, current_slides, unused_vectors
 from slidelake.data.store.identity import Naming, Patients, from_name
 from slidelake.data.store.purged import Purged
 from slidelake.data.store.schemas import SLIDES
@@ -119,14 +119,14 @@ class Intake:
 def _warn_of_ambiguous_labels(store: Store, cohort: str) -> None:
     """A table may have come before the slides that make it ambiguous."""
     patients = Patients(read_slides(store, cohort).values())
-    for sheet in read_identifiers(store):
-        undecided = sheet.cohort == cohort and sheet.keyed_by in ("either", None)
-        if undecided and (ambiguous := patients.ambiguous(sheet.rows[0].to_pylist())):
+    for table in read_identifiers(store):
+        undecided = table.cohort == cohort and table.keyed_by in ("either", None)
+        if undecided and (ambiguous := patients.ambiguous(table.rows[0].to_pylist())):
             log.warning(
                 "%s of %s could name a patient or another's slide: %s. Add it again, with that column named "
                 "`patient` or `slide`.",
                 counted(len(ambiguous), "row"),
-                sheet.source,
+                table.source,
                 some(ambiguous),
             )
 
@@ -136,3 +136,38 @@ def _cptac_notes(row: SlideRow) -> dict[str, str]:
     if not barcode or barcode.patient.startswith("TCGA"):
         return {}
     return {_CPTAC_UNSURE: row["slide"]} | ({_CPTAC_NORMAL: row["slide"]} if barcode.sample_type else {})
+
+
+def recover_slides(store: Store) -> int:
+    """Each gets the patient that its vectors name. Returns how many there were."""
+    listed = {(state.cohort, state.slide) for state in current_slides(store)}
+    lost: dict[str, dict[str, SlideRow]] = {}
+    for extractor in store.extractors().values():
+        for entry in unused_vectors(store, extractor).orphans:
+            if entry.key not in listed:
+                row = lost.setdefault(entry.cohort, {}).setdefault(entry.slide, from_name(entry.slide))
+                row["patient"] = entry.patient
+                if not extractor.imported:
+                    row["revision"] = entry.revision
+    if count := sum(_enter(store, cohort, list(rows.values())) for cohort, rows in lost.items()):
+        log.warning(
+            "Recovered %s. Vectors do not record a slide's file, scale, exclusion or what a manifest said of it: "
+            "give those again with add-slides, import and exclude.",
+            counted(count, "slide"),
+        )
+    else:
+        log.info("There is nothing to recover.")
+    return count
+
+
+def _enter(store: Store, cohort: str, rows: list[SlideRow]) -> int:
+    purged = Purged(store, cohort)
+    admitted = [row for row in rows if not purged.has_slide(row["slide"], row["patient"])]
+    purged.report(len(rows) - len(admitted), "slide")
+
+    def enter(slides: dict[str, SlideRow]) -> None:
+        for row in admitted:
+            slides.setdefault(row["slide"], row)
+
+    change_slides(store, cohort, enter)
+    return len(admitted)

@@ -13,9 +13,10 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from slidelake.data.sql.column_use import ColumnUse
 from slidelake.data.sql.merged_labels import Labels
-from slidelake.data.sql.parsing import ColumnUse
-from slidelake.data.sql.source import Source
+from slidelake.data.sql.stream import Source
+from slidelake.data.store.schemas import USER_TABLES
 from slidelake.data.store.store import Store
 from slidelake.data.store.user_tables import StoredTable, decode, patients_by_cohort
 
@@ -37,7 +38,7 @@ class Watch:
 class LabelView:
     def __init__(self, connection: duckdb.DuckDBPyConnection, store: Store) -> None:
         self._connection = connection
-        stored = store["sheets"].read(where=pc.field("kind") == "labels")
+        stored = store[USER_TABLES].read(where=pc.field("kind") == "labels")
         rows = zip(stored.drop_columns("parquet").to_pylist(), stored["parquet"], strict=True)
         self._stored = [row | {"parquet": file.as_buffer()} for row, file in rows]  # as bytes, each would be copied
         self._cohorts = patients_by_cohort(store)
@@ -51,8 +52,8 @@ class LabelView:
         self._asked |= use.names
         everything = use.star or use.indirect
         if self._hidden is None or self._hidden & self._asked or (self._hidden and everything):
-            sheets, self._hidden = _decode(self._stored, None if everything else self._asked)
-            self.shown = Labels(sheets, self._cohorts)
+            tables, self._hidden = _decode(self._stored, None if everything else self._asked)
+            self.shown = Labels(tables, self._cohorts)
             self._connection.register(
                 "_labels", Source(self.shown.fields, functools.partial(_scan, self.shown, self._watch))
             )

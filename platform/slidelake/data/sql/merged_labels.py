@@ -29,17 +29,17 @@ class Column:
 
 
 class Labels:
-    def __init__(self, sheets: Iterable[StoredTable], cohorts: Mapping[str, Patients]) -> None:
+    def __init__(self, tables: Iterable[StoredTable], cohorts: Mapping[str, Patients]) -> None:
         numbers: dict[str, dict[str, int]] = {}
         names: dict[str, str] = {}
         parts: dict[str, list[Part]] = {}
-        for sheet in sheets:
-            owners = row_patients(sheet, cohorts.get(sheet.cohort, Patients([])))
-            known = numbers.setdefault(sheet.cohort, {})
+        for table in tables:
+            owners = row_patients(table, cohorts.get(table.cohort, Patients([])))
+            known = numbers.setdefault(table.cohort, {})
             patients = np.array([known.setdefault(owner, len(known)) for owner in owners if owner is not None], int)
-            rows = sheet.rows.filter(pa.array(owners).is_valid()) if None in owners else sheet.rows
+            rows = table.rows.filter(pa.array(owners).is_valid()) if None in owners else table.rows
             for name, values in zip(rows.column_names[1:], rows.columns[1:], strict=True):
-                part = Part(sheet.cohort, sheet.source, sheet.overrules, patients, values.combine_chunks())
+                part = Part(table.cohort, table.source, table.overrules, patients, values.combine_chunks())
                 parts.setdefault(names.setdefault(name.casefold(), name), []).append(part)
         self.patients = {cohort: list(known) for cohort, known in numbers.items()}
         resolved = {name: resolve_dashes(own) for name, own in parts.items()}
@@ -90,29 +90,29 @@ def read_disputes(store: Store) -> pa.Table:
     return labels.disputes(labels.columns)
 
 
-def report_merge(store: Store, sheet: StoredTable) -> dict[str, int]:
+def report_merge(store: Store, table: StoredTable) -> dict[str, int]:
     """Say how a table, stored or not, merges with the others. Returns how many patients each column is disputed for."""
-    own = {name.casefold() for name in sheet.rows.column_names}
-    sheets = {
+    own = {name.casefold() for name in table.rows.column_names}
+    tables = {
         (old.cohort, old.source): old for old in read_user_tables(store, "labels", lambda name: name.casefold() in own)
     }
-    sheets[sheet.cohort, sheet.source] = sheet
+    tables[table.cohort, table.source] = table
     cohorts = patients_by_cohort(store)
-    labels = Labels(sheets.values(), cohorts)
-    patients = labels.patients[sheet.cohort]
-    relevant = cohorts[sheet.cohort].names if sheet.cohort in cohorts else set(patients)
+    labels = Labels(tables.values(), cohorts)
+    patients = labels.patients[table.cohort]
+    relevant = cohorts[table.cohort].names if table.cohort in cohorts else set(patients)
 
     mixed, disputed, overruled, counts = {}, {}, {}, {}
     for name, column in labels.columns.items():
         kinds = {kind_of(part.values.type): part for part in column.parts if part.values.type != pa.null()}
         if len(kinds) > 1:
             mixed[name] = " and ".join(f"{kind} in {part.source} of {part.cohort}" for kind, part in kinds.items())
-        if (merged := labels.merged(sheet.cohort, name)) is None:
+        if (merged := labels.merged(table.cohort, name)) is None:
             continue
         if found := [
             (patients[number], dispute.rows)
             for number, dispute in merged.disputes.items()
-            if sheet.source in dispute.sources and patients[number] in relevant
+            if table.source in dispute.sources and patients[number] in relevant
         ]:
             patient, rows = found[0]
             counts[name] = len(found)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from slidelake.data.sql import stream
 from slidelake.data.sql.merged_labels import read_disputes
-from slidelake.data.sql.source import Source
+from slidelake.data.sql.stream import Source
 from slidelake.data.sql.syntax import literal
 from slidelake.data.store.runs import FIRST_SCORING
 from slidelake.data.store.schemas import FIRST_FILTER, SLIDE_QUALITY
@@ -81,9 +81,9 @@ def _slides(connection: Connection, store: Store) -> str:
     slides = store["slides"].read()
     connection.register("_slides", slides.select([name for name in slides.column_names if name not in _INTERNAL]))
     parts = ["SELECT ''::TEXT cohort, ''::TEXT slide WHERE false"]
-    for number, sheet in enumerate(read_user_tables(store, "manifest")):
-        connection.register(f"_manifest_{number}", sheet.rows)
-        parts.append(f"SELECT {literal(sheet.cohort)} cohort, * FROM _manifest_{number}")
+    for number, table in enumerate(read_user_tables(store, "manifest")):
+        connection.register(f"_manifest_{number}", table.rows)
+        parts.append(f"SELECT {literal(table.cohort)} cohort, * FROM _manifest_{number}")
     manifests = " UNION ALL BY NAME ".join(parts)
     return f"FROM _slides LEFT JOIN ({manifests}) USING (cohort, slide)"
 

@@ -10,10 +10,10 @@ import duckdb
 import pyarrow as pa
 
 from slidelake.data.sql import named_queries
+from slidelake.data.sql.column_use import ColumnUse, column_use
 from slidelake.data.sql.failure import sql_errors
 from slidelake.data.sql.label_view import LabelView
 from slidelake.data.sql.nearest import define_nearest
-from slidelake.data.sql.parsing import ColumnUse, column_use
 from slidelake.data.sql.patients import usable_patients
 from slidelake.data.sql.relations import Definition, of_extractor, relations
 from slidelake.data.sql.syntax import mentions, quoted

@@ -15,7 +15,7 @@ from slidelake.data.sql.session import Session
 from slidelake.data.sql.syntax import literal, quoted
 from slidelake.data.store.run_record import StudyRecord
 from slidelake.data.store.runs import FIRST_SCORING, Run, read_runs
-from slidelake.data.store.schemas import FIRST_FILTER
+from slidelake.data.store.schemas import FIRST_FILTER, USER_TABLES
 from slidelake.data.store.store import Store
 from slidelake.errors import InputError
 
@@ -29,7 +29,7 @@ def status(store: Store) -> dict[str, pa.Table]:
     state = pa.array([states.get(name) for name in studies["study"].to_pylist()], pa.string())
     return {
         "Cohorts": session.table(session.query("overview")),
-        "Label tables": store["sheets"].read(["cohort", "source"], where=pc.field("kind") == "labels"),
+        "Label tables": store[USER_TABLES].read(["cohort", "source"], where=pc.field("kind") == "labels"),
         "Vectors": session.table(session.query("coverage")),
         "Failed slides": session.table(session.sql(_FAILURES)),
         "Studies": studies.append_column("state", state),
@@ -114,4 +114,5 @@ def _queries(study: StudyRecord) -> list[str]:
 
 
 def _data_versions(snapshot: Mapping[str, int]) -> dict[str, int]:
-    return {name: version for name, version in snapshot.items() if name.startswith(("slides", "sheets", "embeddings_"))}
+    data = ("slides", USER_TABLES, "embeddings_")
+    return {name: version for name, version in snapshot.items() if name.startswith(data)}

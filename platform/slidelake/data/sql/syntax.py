@@ -24,14 +24,17 @@ def mentions(sql: str, name: str) -> bool:
 Node = dict[str, Any]
 
 
-def parse(sql: str) -> Node:
-    """What DuckDB cannot serialise, such as a PIVOT, gives a tree that holds only an error."""
-    return dict(json.loads(_call("json_serialize_sql", sql)))
+def parse(sql: str, connection: duckdb.DuckDBPyConnection | None = None, *, compact: bool = False) -> Node:
+    """Return a query's syntax tree, which with `compact` has no empty fields. A `connection` saves starting one.
+
+    What DuckDB cannot serialise, such as a PIVOT or EXPLAIN, gives a tree that holds only an error.
+    """
+    return json.loads(_call(f"json_serialize_sql(?, skip_null := {compact}, skip_empty := {compact})", sql, connection))
 
 
 def unparse(tree: Node) -> str:
     """Comments are lost."""
-    return _call("json_deserialize_sql", json.dumps(tree))
+    return _call("json_deserialize_sql(?)", json.dumps(tree))
 
 
 @functools.cache
@@ -40,9 +43,9 @@ def _parser() -> duckdb.DuckDBPyConnection:
     return duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1})
 
 
-def _call(function: str, argument: str) -> str:
-    with _parser().cursor() as cursor:
-        [(result,)] = cursor.execute(f"SELECT {function}(?)", [argument]).fetchall()
+def _call(call: str, argument: str, connection: duckdb.DuckDBPyConnection | None = None) -> str:
+    with (connection or _parser()).cursor() as cursor:
+        [(result,)] = cursor.execute(f"SELECT {call}", [argument]).fetchall()
     return str(result)
 
 

@@ -10,7 +10,7 @@ from slidelake._util import remote
 from slidelake.data.store import history
 from slidelake.data.store.purged import Purged
 from slidelake.data.store.runs import read_runs
-from slidelake.data.store.schemas import TABLES
+from slidelake.data.store.schemas import TABLES, USER_TABLES
 from slidelake.data.store.slide_index import Entry, is_intact
 from slidelake.data.store.store import Contents, Store, StoredExtractor, describe_unlisted
 from slidelake.data.store.table import Table, cause_of
@@ -85,7 +85,7 @@ def _read_whole(name: str, dataset: lance.LanceDataset) -> None:
         dataset.checkout_version(version).validate()
     if name in TABLES:  # vectors are read slide by slide
         for batch in dataset.to_batches(batch_size=16 if name == "fits" else None):
-            for row in batch.to_pylist() if name == "sheets" else ():
+            for row in batch.to_pylist() if name == USER_TABLES else ():
                 decode(row)
 
 

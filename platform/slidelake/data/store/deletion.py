@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from slidelake._util import remote
 from slidelake.data.store import history
 from slidelake.data.store.history import SlideState
+from slidelake.data.store.schemas import USER_TABLES
 from slidelake.data.store.selection import Selection, as_patients
 from slidelake.data.store.store import Store
 from slidelake.data.store.user_tables import StoredTable, decode, encode, row_patients
@@ -29,16 +30,16 @@ def remove_slides(store: Store, selection: Selection, *, slide_labels: bool = Fa
     listed = [state for state in history.current_slides(store) if state.cohort == selection.cohort]
     slides = {state.slide for state in listed if selection.has(state)} | selection.slides
 
-    def doomed(sheet: StoredTable) -> list[bool]:
-        if sheet.kind == "manifest":
-            return [name in slides for name in sheet.rows.column(0).to_pylist()]
-        return _doomed_labels(sheet, selection, listed, slides if slide_labels else ())
+    def doomed(table: StoredTable) -> list[bool]:
+        if table.kind == "manifest":
+            return [name in slides for name in table.rows.column(0).to_pylist()]
+        return _doomed_labels(table, selection, listed, slides if slide_labels else ())
 
     def unselected(rows: pa.Table) -> pa.Table:
         return rows.filter(pc.invert(selection.mask(rows)))
 
     # The catalogue goes last: while it names them, an interrupted removal can be run again.
-    _trim_sheets(store, selection, doomed)
+    _trim_user_tables(store, selection, doomed)
     for extractor in store.extractors():
         remove_vectors(store, selection, extractor)
     store["failures"].change(unselected)
@@ -46,17 +47,17 @@ def remove_slides(store: Store, selection: Selection, *, slide_labels: bool = Fa
 
 
 def _doomed_labels(
-    sheet: StoredTable, selection: Selection, listed: list[SlideState], slides: Collection[str]
+    table: StoredTable, selection: Selection, listed: list[SlideState], slides: Collection[str]
 ) -> list[bool]:
     """A row that names a slide which has been removed is nobody's now, so it goes by whose the slide was."""
     staying = {state.patient for state in listed if not selection.has(state)}
-    owners = row_patients(sheet, as_patients(listed))
+    owners = row_patients(table, as_patients(listed))
     once_theirs = (state for state in selection.states if state.patient in selection.patients)
-    owners_then = row_patients(sheet, as_patients(once_theirs))
+    owners_then = row_patients(table, as_patients(once_theirs))
     # With these slides given to a stand-in, the rows that come out as the stand-in's are those that name them.
-    keys = row_patients(sheet, as_patients(SlideState(sheet.cohort, _STAND_IN, slide, None) for slide in slides))
-    identifiers = sheet.rows.column(0).to_pylist()
-    spared = () if sheet.keyed_by == "slide" else selection.spared
+    keys = row_patients(table, as_patients(SlideState(table.cohort, _STAND_IN, slide, None) for slide in slides))
+    identifiers = table.rows.column(0).to_pylist()
+    spared = () if table.keyed_by == "slide" else selection.spared
     return [
         identifier not in spared
         and (
@@ -68,9 +69,7 @@ def _doomed_labels(
     ]
 
 
-def _trim_sheets(store: Store, selection: Selection, doomed: Callable[[StoredTable], list[bool]]) -> None:
-    table = store["sheets"]
-
+def _trim_user_tables(store: Store, selection: Selection, doomed: Callable[[StoredTable], list[bool]]) -> None:
     def trim(rows: pa.Table) -> pa.Table:
         kept = []
         for row in rows.to_pylist():
@@ -78,18 +77,18 @@ def _trim_sheets(store: Store, selection: Selection, doomed: Callable[[StoredTab
                 kept.append(row)
             elif not selection.whole and not all(gone := doomed(decode(row, columns=lambda _: False))):
                 kept.append(encode(_without(decode(row), gone)) if any(gone) else row)
-        return table.rows(kept)
+        return store[USER_TABLES].rows(kept)
 
-    table.change(trim)
+    store[USER_TABLES].change(trim)
 
 
-def _without(sheet: StoredTable, gone: list[bool]) -> StoredTable:
-    return replace(sheet, rows=sheet.rows.filter(pc.invert(pa.array(gone))))
+def _without(table: StoredTable, gone: list[bool]) -> StoredTable:
+    return replace(table, rows=table.rows.filter(pc.invert(pa.array(gone))))
 
 
 def remove_labels(store: Store, cohort: str, source: str) -> None:
     same = (pc.field("cohort") == cohort) & (pc.field("kind") == "labels") & (pc.field("source") == source)
-    store["sheets"].change(lambda rows: rows.filter(~same))
+    store[USER_TABLES].change(lambda rows: rows.filter(~same))
 
 
 def remove_extractor(store: Store, name: str) -> None:

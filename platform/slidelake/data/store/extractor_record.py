@@ -27,6 +27,7 @@ class _Encoder(TypedDict):
 
 class _Recipe(TypedDict):
     tissue: str
+    stain: str
 
 
 class _Extractor(TypedDict):

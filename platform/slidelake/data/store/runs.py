@@ -1,11 +1,15 @@
-"""Studies' fits and results. A run's rows count from the moment that its row in `runs` is committed."""
+"""What studies store: runs with their results, and the fits and K-means clusters that later runs can reuse.
+
+A run's results count from the moment that its row in `runs` is committed.
+"""
 
 import datetime
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -92,3 +96,20 @@ def delete_keys(table: Table, column: str, keys: Iterable[str | int]) -> None:
     """Lance keeps a deletion's condition on disk, so rows are named by our digests, never by a patient."""
     if (listed := ", ".join(map(repr, keys))) and (dataset := table.open()) is not None:
         dataset.delete(f"{column} IN ({listed})")
+
+
+def stored_clusterings(store: Store) -> set[str]:
+    return set(store["clusters"].read(["clustering"])["clustering"].to_pylist())
+
+
+def write_clusters(store: Store, slides: Iterable[Mapping[str, Any]]) -> None:
+    now = datetime.datetime.now(datetime.UTC)
+    store["clusters"].append(store["clusters"].rows({**slide, "time": now} for slide in slides))
+
+
+def read_clusters(store: Store, clusterings: Collection[str]) -> dict[tuple[str, int], np.ndarray]:
+    """Labels, by clustering and slide revision."""
+    wanted = pc.field("clustering").isin(pa.array(clusterings, pa.string()))
+    rows = store["clusters"].read(["clustering", "revision", "cluster"], where=wanted)
+    keys = zip(rows["clustering"].to_pylist(), rows["revision"].to_pylist(), strict=True)
+    return {key: labels.values.to_numpy() for key, labels in zip(keys, rows["cluster"], strict=True)}

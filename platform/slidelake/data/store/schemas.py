@@ -16,7 +16,7 @@ SLIDES = pa.schema(
 )
 FORMER_SLIDES = pa.schema(_SLIDE | {"revision": _LONG, "digest": _TEXT})
 PURGED = pa.schema(dict.fromkeys(["salt", "cohort_digest", "group", "digest", "caseless_digest"], _TEXT))
-SHEETS = pa.schema({"cohort": _TEXT, "kind": _TEXT, "source": _TEXT, "parquet": _BYTES})
+_USER_TABLES = pa.schema({"cohort": _TEXT, "kind": _TEXT, "source": _TEXT, "parquet": _BYTES})
 EXTRACTORS = pa.schema({"extractor": _TEXT, "dim": _INT, "imported": pa.bool_(), "record": _TEXT})
 FAILURES = pa.schema(_SLIDE | {"extractor": _TEXT, "revision": _LONG, "cause": _TEXT, "time": _TIME})
 CLUSTERS = pa.schema(
@@ -46,11 +46,14 @@ PATCH_SCORES = pa.schema(
     | {"filter_version": _INT}
 )
 
+USER_TABLES = "sheets"
+"""The name on disk of the Lance table that holds users' own tables."""
+
 TABLES = {
     "slides": SLIDES,
     "former_slides": FORMER_SLIDES,
     "purged": PURGED,
-    "sheets": SHEETS,
+    USER_TABLES: _USER_TABLES,
     "extractors": EXTRACTORS,
     "failures": FAILURES,
     "clusters": CLUSTERS,

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from slidelake.data.store import history, runs
 from slidelake.data.store.history import SlideState
 from slidelake.data.store.identity import Patients
+from slidelake.data.store.schemas import USER_TABLES
 from slidelake.data.store.slide_index import Entry
 from slidelake.data.store.store import Store
 from slidelake.data.store.user_tables import StoredTable, decode, read_identifiers, row_patients
@@ -45,13 +46,13 @@ def as_patients(states: Iterable[SlideState]) -> Patients:
     return Patients(state._asdict() for state in states)
 
 
-def _named_in(sheets: Iterable[StoredTable], states: Iterable[SlideState]) -> list[set[str]]:
+def _named_in(tables: Iterable[StoredTable], states: Iterable[SlideState]) -> list[set[str]]:
     patients = as_patients(states)
-    return [set(filter(None, row_patients(sheet, patients))) for sheet in sheets]
+    return [set(filter(None, row_patients(table, patients))) for table in tables]
 
 
-def _of_patients(sheets: Iterable[StoredTable]) -> list[StoredTable]:
-    return [sheet for sheet in sheets if sheet.keyed_by != "slide"]
+def _of_patients(tables: Iterable[StoredTable]) -> list[StoredTable]:
+    return [table for table in tables if table.keyed_by != "slide"]
 
 
 def _traces(store: Store) -> list[SlideState]:
@@ -106,13 +107,13 @@ class CohortHistory:
 
     @functools.cached_property
     def _label_tables(self) -> list[StoredTable]:
-        sheets = read_identifiers(self._store)
-        return [sheet for sheet in sheets if sheet.cohort == self.cohort]
+        tables = read_identifiers(self._store)
+        return [table for table in tables if table.cohort == self.cohort]
 
     @functools.cached_property
     def _label_tables_in_any_version(self) -> list[StoredTable]:
         own = (pc.field("cohort") == self.cohort) & (pc.field("kind") == "labels")
-        rows = (row for version in self._store["sheets"].versions() for row in version.filter(own).to_pylist())
+        rows = (row for version in self._store[USER_TABLES].versions() for row in version.filter(own).to_pylist())
         distinct = {hashlib.sha256(row["parquet"]).digest(): decode(row, columns=lambda _: False) for row in rows}
         return list(distinct.values())
 

@@ -1,11 +1,19 @@
-"""Keeping a lake compact."""
+"""Compacting a lake, and the leases that keep a long reader's versions from being freed meanwhile."""
 
 import datetime
+import os
+import re
+import secrets
+import time
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+
+import lance
 
 from slidelake._util import remote
 from slidelake._util.console import log
 from slidelake.data.store import history
-from slidelake.data.store.leases import end_expired_leases
 from slidelake.data.store.runs import read_runs
 from slidelake.data.store.search import build_index, lacks_rows
 from slidelake.data.store.store import Contents, Store, StoredExtractor
@@ -14,6 +22,9 @@ from slidelake.data.store.vectors import FRAGMENT_BYTES
 from slidelake.errors import counted
 
 _APPENDED = ("clusters", "fits", "runs", "predictions", "metrics", "patch_scores")
+LEASE_S = 14 * 24 * 3600
+"""A reader that is killed cannot end its lease."""
+_LEASE = re.compile(r"lease-\w+-until-(\d+)")
 
 
 def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
@@ -77,3 +88,28 @@ def forget_versions(table: Table, grace: datetime.timedelta) -> None:
 
 def _size(store: Store) -> int:
     return sum(info.size for table in store.tables() for info in remote.list_files(table.uri))
+
+
+def lease(holder: object, tables: Iterable[Table]) -> None:
+    """Keep these tables' versions while `holder` lives. A user who may only read the lake gets no lease."""
+    tag = f"lease-{secrets.token_hex(8)}-until-{int(time.time()) + LEASE_S}"
+    datasets = [dataset for table in tables if (dataset := table.open()) is not None]
+    weakref.finalize(holder, _end, datasets, tag, os.getpid())
+    with suppress(OSError, ValueError):
+        for dataset in datasets:
+            dataset.tags.create(tag, dataset.version)
+
+
+def _end(datasets: list[lance.LanceDataset], tag: str, process: int) -> None:
+    if os.getpid() == process:  # a forked child has a copy of the holder, and must not call Lance
+        for dataset in datasets:
+            with suppress(OSError, ValueError):  # a purge may have ended it
+                dataset.tags.delete(tag)
+
+
+def end_expired_leases(store: Store) -> None:
+    for table in store.tables():
+        if (dataset := table.open()) is not None:
+            for tag in dataset.tags.list():
+                if (found := _LEASE.fullmatch(tag)) and int(found[1]) < time.time():
+                    _end([dataset], tag, os.getpid())

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from slidelake.data.store.identity import KeyedBy, Patients
+from slidelake.data.store.schemas import USER_TABLES
 from slidelake.data.store.store import Store
 from slidelake.errors import SlidelakeError
 
@@ -43,20 +44,20 @@ def decode(row: Mapping[str, Any], columns: Callable[[str], bool] | None = None)
     return StoredTable(row["cohort"], row["kind"], row["source"], rows.replace_schema_metadata(), **notes)
 
 
-def encode(sheet: StoredTable) -> dict[str, Any]:
-    notes = json.dumps({name: getattr(sheet, name) for name in _NOTES})
+def encode(table: StoredTable) -> dict[str, Any]:
+    notes = json.dumps({name: getattr(table, name) for name in _NOTES})
     sink = pa.BufferOutputStream()
-    pq.write_table(sheet.rows.replace_schema_metadata({_NOTES_KEY: notes}), sink, write_statistics=False)
+    pq.write_table(table.rows.replace_schema_metadata({_NOTES_KEY: notes}), sink, write_statistics=False)
     return {
-        "cohort": sheet.cohort,
-        "kind": sheet.kind,
-        "source": sheet.source,
+        "cohort": table.cohort,
+        "kind": table.kind,
+        "source": table.source,
         "parquet": sink.getvalue().to_pybytes(),
     }
 
 
 def read_user_tables(store: Store, kind: Kind, columns: Callable[[str], bool] | None = None) -> list[StoredTable]:
-    return [decode(row, columns) for row in store["sheets"].read().filter(pc.field("kind") == kind).to_pylist()]
+    return [decode(row, columns) for row in store[USER_TABLES].read().filter(pc.field("kind") == kind).to_pylist()]
 
 
 def read_identifiers(store: Store) -> list[StoredTable]:
@@ -66,33 +67,33 @@ def read_identifiers(store: Store) -> list[StoredTable]:
 
 def read_namesakes(store: Store, cohort: str, name: str) -> dict[str, StoredTable]:
     """A cohort's label tables of this name, with or without folders before it."""
-    rows = store["sheets"].read(where=(pc.field("cohort") == cohort) & (pc.field("kind") == "labels")).to_pylist()
+    rows = store[USER_TABLES].read(where=(pc.field("cohort") == cohort) & (pc.field("kind") == "labels")).to_pylist()
     return {row["source"]: decode(row) for row in rows if f"/{row['source']}".endswith(f"/{name}")}
 
 
-def put_user_table(store: Store, sheet: StoredTable, instead_of: Collection[str] | None = None) -> None:
+def put_user_table(store: Store, table: StoredTable, instead_of: Collection[str] | None = None) -> None:
     """Add a table, in place of the cohort's tables of these names: by default, of its own."""
-    table, encoded = store["sheets"], encode(sheet)
-    replaced = [sheet.source] if instead_of is None else instead_of
+    encoded = encode(table)
+    replaced = [table.source] if instead_of is None else instead_of
 
     def put(rows: pa.Table) -> pa.Table:
         stored = {(row["cohort"], row["kind"], row["source"]): row for row in rows.to_pylist()}
-        if (sheet.cohort, sheet.kind, sheet.source) in stored and sheet.source not in replaced:
-            raise SlidelakeError(f"Another job has just added a table named {sheet.source}. Run this again.")
-        for source in set(replaced) - {sheet.source}:
-            stored.pop((sheet.cohort, sheet.kind, source), None)
-        stored[sheet.cohort, sheet.kind, sheet.source] = encoded  # in its old place, which decides words' spelling
-        return table.rows(stored.values())
+        if (table.cohort, table.kind, table.source) in stored and table.source not in replaced:
+            raise SlidelakeError(f"Another job has just added a table named {table.source}. Run this again.")
+        for source in set(replaced) - {table.source}:
+            stored.pop((table.cohort, table.kind, source), None)
+        stored[table.cohort, table.kind, table.source] = encoded  # in its old place, which decides words' spelling
+        return store[USER_TABLES].rows(stored.values())
 
-    table.change(put)
+    store[USER_TABLES].change(put)
 
 
-def row_patients(sheet: StoredTable, patients: Patients) -> list[str | None]:
+def row_patients(table: StoredTable, patients: Patients) -> list[str | None]:
     """The patient of each row of a label table, who need not be in the cohort. None where that would be a guess."""
-    identifiers = sheet.rows.column(0).to_pylist()
-    if sheet.keyed_by is None:
+    identifiers = table.rows.column(0).to_pylist()
+    if table.keyed_by is None:
         return [patients.find(identifier) for identifier in identifiers]
-    return patients.of_column(identifiers, sheet.keyed_by)
+    return patients.of_column(identifiers, table.keyed_by)
 
 
 def patients_by_cohort(store: Store) -> dict[str, Patients]:
@@ -106,8 +107,8 @@ def labelled_patients(store: Store) -> set[tuple[str, str]]:
     """Each cohort and patient that a label table has a row of."""
     cohorts = patients_by_cohort(store)
     return {
-        (sheet.cohort, patient)
-        for sheet in read_identifiers(store)
-        for patient in row_patients(sheet, cohorts.get(sheet.cohort, Patients([])))
+        (table.cohort, patient)
+        for table in read_identifiers(store)
+        for patient in row_patients(table, cohorts.get(table.cohort, Patients([])))
         if patient is not None
     }

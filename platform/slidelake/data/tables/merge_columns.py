@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from slidelake.data.tables.missing import has_signs, is_only_dashes
+from slidelake.data.tables.values import has_signs, is_only_dashes
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from slidelake._util.console import log
 from slidelake.data.tables import values
 from slidelake.data.tables.cells import read_cells, require_width
-from slidelake.data.tables.missing import as_identifiers, is_only_dashes, without_missing
+from slidelake.data.tables.values import as_identifiers, is_only_dashes, without_missing
 from slidelake.errors import InputError, counted, some
 
 Marks = dict[str, values.Mark | None]

@@ -18,8 +18,8 @@ from slidelake._util.outputs import write_csv
 from slidelake.data.sql.bag_rows import Part, assemble_bags, read_part, read_slides
 from slidelake.data.sql.session import Session
 from slidelake.data.store.fingerprints import fingerprints
-from slidelake.data.store.leases import lease
 from slidelake.data.store.store import Store
+from slidelake.data.store.upkeep import lease
 from slidelake.errors import InputError, SlideError, counted, refuse, some
 from slidelake.models.bag import join_slides
 from slidelake.runtime.connection import Resources

@@ -13,8 +13,8 @@ from slidelake._util import remote
 from slidelake._util.console import log
 from slidelake.data.sql.bag_rows import Part, assemble_bags, read_slides
 from slidelake.data.sql.session import Session
-from slidelake.data.store.leases import lease
 from slidelake.data.store.store import Store, StoredExtractor
+from slidelake.data.store.upkeep import lease
 from slidelake.errors import InputError, SlidelakeError, counted
 from slidelake.models.bag import Patches, join_slides
 

@@ -5,8 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slidelake.data.store.patch_clusters import stored_clusterings
-from slidelake.data.store.runs import finished_fits
+from slidelake.data.store.runs import finished_fits, stored_clusterings
 from slidelake.data.store.store import Store
 from slidelake.errors import InputError
 from slidelake.models.network import MODELS

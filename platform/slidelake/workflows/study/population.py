@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from slidelake.data.sql.bag_rows import Part, PatientKey, assemble_bags, patients_table
-from slidelake.data.sql.parsing import ColumnUse
+from slidelake.data.sql.column_use import ColumnUse
 from slidelake.data.sql.patients import Selection, patient_keys, select_patients
 from slidelake.data.sql.session import Session
 from slidelake.data.sql.slide_choice import scorable, undecided

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from slidelake._util.console import log
-from slidelake.data.store.patch_clusters import read_clusters, write_clusters
+from slidelake.data.store.runs import read_clusters, write_clusters
 from slidelake.data.store.store import Store
 from slidelake.errors import SlidelakeError
 from slidelake.training.bags.kmeans import cluster_patients

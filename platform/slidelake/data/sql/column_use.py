@@ -1,12 +1,11 @@
 """Which columns of a relation a query asks for, by DuckDB's own parse of it."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import duckdb
 
-from slidelake.data.sql.syntax import Node, mentions, reference
+from slidelake.data.sql.syntax import Node, mentions, parse, reference, walk
 
 
 @dataclass(frozen=True)
@@ -20,9 +19,14 @@ class ColumnUse:
 
 
 def column_use(connection: duckdb.DuckDBPyConnection, sql: str, texts: Iterable[str], relation: str) -> ColumnUse:
-    """`texts` are the query's parameters."""
-    if not (nodes := _nodes(connection, sql)):
+    """Work out which columns of `relation` a query uses. `texts` are its parameters, which may hold SQL too."""
+    try:
+        tree = parse(sql, connection, compact=True)
+    except RecursionError:
         return ColumnUse(indirect=True)
+    if tree["error"]:
+        return ColumnUse(indirect=True)
+    nodes = list(walk(tree))
     tables = [node for node in nodes if _is_table(node, relation)]
     aliases = {relation, *map(_alias, tables)}
     selects = [node for node in nodes if node.get("type") == "SELECT_NODE"]
@@ -45,22 +49,6 @@ def column_use(connection: duckdb.DuckDBPyConnection, sql: str, texts: Iterable[
         or any(node.get("class") == "STAR" and id(node) not in plain for node in nodes)
         or any(_reaches_unnamed_columns(node, row_names) for node in nodes),
     )
-
-
-def _nodes(connection: duckdb.DuckDBPyConnection, sql: str) -> list[Node]:
-    """All of the syntax tree. Empty for a PIVOT or EXPLAIN, which DuckDB does not serialise, or if it is very deep."""
-    nodes: list[Node] = []
-
-    def collect(node: Node) -> Node:
-        nodes.append(node)
-        return node
-
-    serialize = "SELECT json_serialize_sql($sql, skip_null := true, skip_empty := true)"
-    ((tree,),) = connection.execute(serialize, {"sql": sql}).fetchall()
-    try:
-        return [] if json.loads(tree, object_hook=collect)["error"] else nodes
-    except RecursionError:
-        return []
 
 
 def _is_table(node: Node, relation: str) -> bool:
