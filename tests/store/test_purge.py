@@ -311,3 +311,12 @@ def test_the_purged_are_kept_out_of_their_cohort_until_they_are_readmitted(lake,
     assert kept_out() == ["p2", "p3_b"]
     lake.readmit("c")
     assert kept_out() == []
+
+
+@pytest.mark.parametrize("folder", ["/scans/", "D:\\scans\\"])
+def test_a_table_that_names_a_purged_slide_by_its_path_does_not_bring_it_back(lake, tmp_path, folder):
+    enter(fill(lake.uri, ["p1_a", "p2_a"]), ["SCAN9"], patient="p1")
+    lake.remove("c", slides=["SCAN9"], purge=True)
+    add_labels(lake, tmp_path, f"slide,grade\n{folder}SCAN9.svs,1\n{folder}p2_a.svs,3\n")
+    assert lake.sql("SELECT patient, grade FROM labels").fetchall() == [("p2", 3)]
+    assert traces(lake, b"SCAN9") == []

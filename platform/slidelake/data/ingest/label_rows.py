@@ -11,7 +11,7 @@ from slidelake.data.store.identity import KeyedBy, Lookup, Patients, is_summary,
 from slidelake.data.store.purged import Purged
 from slidelake.data.tables.reader import UserTable
 from slidelake.errors import InputError, counted, some
-from slidelake.slides.names import parse_barcode, slide_name
+from slidelake.slides.names import parse_barcode
 
 _ID_NAME = re.compile(r"patient|case|subject|participant|submitter|barcode|sample|slide|(^|[\W_])p?id$", re.IGNORECASE)
 _PREFERENCE = ("primary", None, "recurrent", "metastatic", "other", "normal")
@@ -95,7 +95,7 @@ def _preference(column: IdColumn) -> tuple[bool, bool, int]:
 
 def purged_rows(column: IdColumn, patients: Patients, purged: Purged) -> set[int]:
     def is_purged(identifier: str, patient: str | None) -> bool:
-        as_slide = column.keyed_by != "patient" and ("slide", slide_name(identifier)) in purged
+        as_slide = column.keyed_by != "patient" and purged.has_file(identifier)
         if patient in patients.names:
             as_patient = column.keyed_by != "slide" and purged.has_exactly(("patient", identifier))
             return patient != identifier and (as_slide or as_patient)

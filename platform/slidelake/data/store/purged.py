@@ -55,7 +55,11 @@ class Purged:
         """For a row of a table, which may name a patient or a slide."""
         if ("patient", identifier) in self._present:
             return False
-        return any(self.has_slide(name, name) for name in {identifier, slide_name(identifier)})
+        return any(self.has_slide(name, name) for name in {identifier, *_slide_names(identifier)})
+
+    def has_file(self, identifier: str) -> bool:
+        """Return whether a table's identifier is the name or path of a purged slide."""
+        return any(("slide", name) in self for name in _slide_names(identifier))
 
     def report(self, count: int, noun: str) -> None:
         if count:
@@ -106,6 +110,11 @@ def readmit(store: Store, cohort: str, names: Collection[Name] | None) -> None:
         return rows.filter(~(pc.field("group").isin(lifted) | pc.field("digest").isin(lifted)))
 
     store["purged"].change(forget)
+
+
+def _slide_names(identifier: str) -> set[str]:
+    """A backslash may be part of a slide's name, or of a Windows path."""
+    return {slide_name(identifier), slide_name(identifier.replace("\\", "/"))}
 
 
 def _salt(rows: pa.Table) -> str:
