@@ -85,6 +85,8 @@ def test_a_group_cannot_be_in_both_training_and_an_external_set(lake):
         lake.dry_run(EXTERNAL | {"group_by": "hospital"})
     with pytest.raises(InputError, match="shares H2  with 1 patient of the external set away"):
         lake.dry_run(study("CASE WHEN patient = 'away-00' THEN 'H2 ' ELSE 'elsewhere' END"))
+    with pytest.raises(InputError, match="shares h 2 with 1 patient of the external set away"):
+        lake.dry_run(study("CASE WHEN patient = 'away-00' THEN 'h 2' ELSE 'elsewhere' END"))
     described = train(lake, study("CASE WHEN patient > 'away-01' THEN 'elsewhere' END")).record["populations"]["s"]
     assert described["rolls"]["away"]["patients"] == 6
     assert described["notes"] == ["Patients of away who have no hospital to compare with the training patients': 2"]

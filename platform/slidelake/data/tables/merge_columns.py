@@ -118,7 +118,8 @@ def _cast(values: pa.Array, type: pa.DataType) -> pa.Array:
     return values.cast(type, safe=False)
 
 
-def _meaning(text: str) -> str:
+def comparable(text: str) -> str:
+    """Return a form that is the same for texts that differ only in case, spacing or how accents are encoded."""
     return unicodedata.normalize("NFC", "".join(text.casefold().split()))
 
 
@@ -129,7 +130,9 @@ def _meanings(values: pa.Array) -> np.ndarray:
     if values.type != pa.string():
         return numbers
     known: dict[str, int] = {}
-    return np.array([known.setdefault(_meaning(text), len(known)) for text in encoded.dictionary.to_pylist()])[numbers]
+    return np.array([known.setdefault(comparable(text), len(known)) for text in encoded.dictionary.to_pylist()])[
+        numbers
+    ]
 
 
 def _respelled(columns: list[pa.Array]) -> list[pa.Array]:
@@ -143,8 +146,8 @@ def _respelled(columns: list[pa.Array]) -> list[pa.Array]:
     respelled = []
     for column in columns:
         encoded = column.dictionary_encode()
-        words = {word: _meaning(word) for word in encoded.dictionary.to_pylist()}
-        counts = Counter(map(_meaning, {"".join(word.split()) for word in words}))
+        words = {word: comparable(word) for word in encoded.dictionary.to_pylist()}
+        counts = Counter(map(comparable, {"".join(word.split()) for word in words}))
         texts = []
         for word, meaning in words.items():
             known = spellings.setdefault(meaning, [])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from slidelake.data.sql.bag_rows import PatientKey
+from slidelake.data.tables.merge_columns import comparable
 from slidelake.errors import InputError, counted, itemised, some
 from slidelake.training.splits import link
 from slidelake.workflows.study.population import PatientSet, Population
@@ -46,18 +47,13 @@ def _groups(study: Study, patient_set: PatientSet, fingerprints: Fingerprints) -
     names = [(number, _person(study, patient)) for number, patient in patients]
     slides = [(number, fingerprint) for number, patient in patients for fingerprint in fingerprints[patient]]
     grouped = [
-        (number, _spelling(value)) for number, patient in patients for value in patient_set.groups.get(patient, ())
+        (number, comparable(value)) for number, patient in patients for value in patient_set.groups.get(patient, ())
     ]
     return link(names, slides, grouped, count=len(patients))
 
 
 def _person(study: Study, patient: PatientKey) -> PatientKey | str:
     return patient if study.ids_are_local else patient[1].casefold()
-
-
-def _spelling(group: str) -> str:
-    """Two tables may write one site in another case, or with other spacing."""
-    return " ".join(group.casefold().split())
 
 
 def _require_other_names(study: Study, population: Population) -> None:
@@ -92,10 +88,10 @@ def _require_other_slides(population: Population, fingerprints: Fingerprints) ->
 
 def _require_other_groups(study: Study, population: Population) -> None:
     own = population.own
-    training = {_spelling(value) for patient in own.targets for value in own.groups.get(patient, ())}
+    training = {comparable(value) for patient in own.targets for value in own.groups.get(patient, ())}
     for split, patient_set in population.external.items():
         shared = [
-            {value for value in patient_set.groups.get(patient, ()) if _spelling(value) in training}
+            {value for value in patient_set.groups.get(patient, ()) if comparable(value) in training}
             for patient in patient_set.targets
         ]
         if values := sorted(set().union(*shared)):
