@@ -70,7 +70,7 @@ def write_slide(
             corners = [(y % rows, x % columns) for y in range(0, height, tile) for x in range(0, width, tile)]
             encoded = {(y, x): jpeg8_encode(padded[y : y + tile, x : x + tile], quality) for y, x in set(corners)}
             tiff.write(
-                map(encoded.get, corners),
+                (bytes(encoded[corner]) for corner in corners),
                 shape=(height, width, 3),
                 dtype="uint8",
                 tile=(tile, tile),
