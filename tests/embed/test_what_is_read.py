@@ -109,8 +109,8 @@ def test_only_the_slides_that_the_first_release_misread_are_embedded_again(lake,
 
 def test_a_slide_that_the_first_release_should_have_refused_is_named(lake, tmp_path, tiny, monkeypatch):
     salmon = write_tiles(tmp_path / "salmon.tif", as_ycbcr(section()), imagecodecs.zlib_encode, compression="zlib")
-    with monkeypatch.context() as unwary:
-        unwary.setattr("slidelake.slides.glass.require_white_glass", lambda *_: None)
+    with monkeypatch.context() as unverified:
+        unverified.setattr("slidelake.slides.samples.require_white_glass", lambda *_: None)
         lake.add_slides("c", salmon, tagged(tmp_path / "tenfold.tif", 0.05), mpp=0.5)
     as_the_first_release_left_it(lake, tenfold={"mpp": 0.05, "mpp_source": "file"})
     with pytest.raises(PartlyFailedError) as failure:

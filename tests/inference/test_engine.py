@@ -109,7 +109,8 @@ def test_an_embed_that_is_abandoned_leaves_no_thread(tmp_path, make, monkeypatch
 
 
 def test_a_processor_that_has_bfloat16_uses_it_for_resnets_alone(make, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    capabilities = {**torch.cpu.get_capabilities(), "avx512_bf16": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     network = timm.create_model("test_resnet", num_classes=0)
     resnet = make("resnet", network=network, architecture="test_resnet", options={})
     assert not np.array_equal(vectors(resnet), vectors(resnet, Tuning(torch.float32)))

@@ -37,7 +37,7 @@ def pixels_of(slide, bounds=None, *, downsample=1):
 
 
 def read_whole(path):
-    with open_slide(path, warily=True) as slide:
+    with open_slide(path, verify=True) as slide:
         return slide, pixels_of(slide)
 
 

@@ -104,7 +104,7 @@ def test_black_unscanned_areas_are_not_taken_for_fluorescence(tmp_path, border, 
     borders = [(border // 3, border), (border // 3, border), (0, 0)]
     picture = np.pad((SCAN * exposure).astype(np.uint8), borders, constant_values=black)
     tifffile.imwrite(tmp_path / "a.tif", picture, tile=(128, 128))
-    with open_slide(tmp_path / "a.tif", warily=True) as slide:
+    with open_slide(tmp_path / "a.tif", verify=True) as slide:
         assert slide.is_plain
 
 

@@ -228,7 +228,7 @@ def test_ome_zarr_is_white_where_chunks_were_not_stored(tmp_path, version):
 def test_a_damaged_zarr_chunk_costs_only_its_patches(tmp_path, codec):
     path = write_zarr(tmp_path / "a.zarr", section(640, 128), version=2, compressors={"id": codec})
     (path / "s1" / "0.0.0.0.4").write_bytes(b"damaged")
-    with open_slide(path, warily=True) as slide:
+    with open_slide(path, verify=True) as slide:
         _, intact = slide.layers_for(1)[0].cutter(np.array([[0, 0], [512, 0]]), 128)(slice(None))
     assert intact.tolist() == [True, False]
 
@@ -237,7 +237,7 @@ def test_a_blosc_chunk_that_is_cut_short_is_not_read_past_its_end(tmp_path):
     path = write_zarr(tmp_path / "a.zarr", section(640, 128), version=2, compressors={"id": "blosc", "clevel": 0})
     chunk = path / "s1" / "0.0.0.0.4"
     chunk.write_bytes(chunk.read_bytes()[:-100])
-    with open_slide(path, warily=True) as slide:
+    with open_slide(path, verify=True) as slide:
         _, intact = slide.layers_for(1)[0].cutter(np.array([[0, 0], [512, 0]]), 128)(slice(None))
     assert intact.tolist() == [True, False]
 
@@ -272,7 +272,7 @@ def test_each_scene_of_a_czi_file_is_read_at_its_sharp_plane(tmp_path):
 
 def test_the_regions_of_a_vsi_slide_are_read_without_its_navigator(tmp_path):
     path = write_vsi(tmp_path / "a.vsi", {1: section(640, 512, seed=2), 10001: SCAN, 10002: OTHER})
-    with open_slide(path, warily=True) as slide:
+    with open_slide(path, verify=True) as slide:
         assert slide.notes[-1] == "left out 'navigator'"
         for scene, expected in zip(slide.scenes, [SCAN, OTHER], strict=True):
             assert difference(pixels_of(slide, scene.bounds), expected) < 3

@@ -19,8 +19,8 @@ from benchmarks.slides import CODECS, write_slide
 from slidelake.errors import SlideError
 from slidelake.slides.page import Page
 from slidelake.slides.plan import PatchReader, plan_patches
+from slidelake.slides.readers.with_openslide import RegionLayer
 from slidelake.slides.recipe import Tiling
-from slidelake.slides.regions import RegionLayer
 from slidelake.slides.slide import open_slide
 from slidelake.slides.tiles import TileLayer
 from tests.slides.mirax import mirax_slide
@@ -179,7 +179,7 @@ def test_a_dicom_folder_of_two_slides_is_refused(real_data, tmp_path):
         series = slide.properties["dicom.SeriesInstanceUID"].encode()
     shutil.copyfile(original, tmp_path / "a.dcm")
     (tmp_path / "b.dcm").write_bytes(original.read_bytes().replace(series, b"2" + series[1:]))
-    with pytest.raises(SlideError, match=r"2 slides.*folder of its own"), open_slide(tmp_path, warily=True):
+    with pytest.raises(SlideError, match=r"2 slides.*folder of its own"), open_slide(tmp_path, verify=True):
         pass
 
 
@@ -206,7 +206,7 @@ def test_only_the_scanned_area_of_a_leica_slide_is_cut(tmp_path):
 @pytest.mark.parametrize(("mpp", "level"), [(0.5, 1), (0.25, 2)])
 def test_only_the_scanned_area_of_a_mirax_slide_is_cut(tmp_path, mpp, level):
     picture = tissue(1024, 1024)
-    with open_slide(mirax_slide(tmp_path / "a.mrxs", picture, mpp=mpp), warily=True) as slide:
+    with open_slide(mirax_slide(tmp_path / "a.mrxs", picture, mpp=mpp), verify=True) as slide:
         assert slide.stated_mpp == (mpp, mpp)
     plan, chunk = read(tmp_path / "a.mrxs", mpp, Tiling())
     assert (plan.layer.downsample, len(chunk.corners)) == (level, (4 // level) ** 2)

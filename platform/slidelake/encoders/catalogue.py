@@ -10,7 +10,9 @@ from slidelake.errors import InputError, unknown
 TIMM_PREFIX = "timm:"
 
 _BIN = "pytorch_model.bin"
-_NC_ND, _NON_COMMERCIAL, _APACHE = "CC-BY-NC-ND-4.0", "non-commercial", "Apache-2.0"
+_NC_ND = "CC-BY-NC-ND-4.0"
+_NON_COMMERCIAL = "non-commercial"
+_APACHE = "Apache-2.0"
 _AT_224 = {"img_size": 224}
 _LAYER_SCALE = {"img_size": 224, "init_values": 1e-5}
 _TCGA = ("TCGA",)
@@ -165,7 +167,7 @@ ENCODERS = {encoder.name: encoder for record in _RECORDS for encoder in _with_va
 
 
 def find_encoder(name: str) -> Encoder:
-    """An encoder by its name, by `timm:NAME`, or from a user's YAML record."""
+    """Find an encoder by its name, by `timm:NAME`, or in a user's YAML record."""
     if name.lower().endswith((".yaml", ".yml")):
         path = Path(name).absolute()
         encoder = Encoder.parse(read_yaml(path), source=path)

@@ -10,6 +10,8 @@ Precision = Literal["default", "fp8"]
 
 
 class Extractor(Settings):
+    """An encoder, its weights and a recipe, under a name. `dim` is the length of its vectors."""
+
     name: str
     encoder: Encoder
     weights_digest: str
@@ -20,7 +22,7 @@ class Extractor(Settings):
 
     @property
     def method(self) -> dict[str, Any]:
-        """Vectors may share a name only where all of this agrees."""
+        """Everything that decides the vectors. They may share a name only where all of this agrees."""
         return {
             **self.encoder.computation,
             "weights_digest": self.weights_digest,

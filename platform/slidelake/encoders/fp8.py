@@ -11,6 +11,7 @@ import torch
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional as F
+from typing_extensions import override
 
 from slidelake.errors import InputError
 
@@ -21,10 +22,12 @@ _AFTER_NORM = {"attn.qkv": "norm1", "mlp.fc1": "norm2"}
 
 
 def supports_fp8(device: torch.device) -> bool:
+    """Say whether the device has 8-bit matrix products."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def convert_to_fp8(network: Any) -> None:
+    """Replace the linear layers of a transformer's blocks with 8-bit ones, in place."""
     blocks = getattr(network.trunk, "blocks", nn.Identity())
     norms = {
         layer: block.get_submodule(_AFTER_NORM[path])
@@ -35,7 +38,7 @@ def convert_to_fp8(network: Any) -> None:
     }
     linears = {path: layer for path, layer in blocks.named_modules() if type(layer) is nn.Linear}
     if not linears:
-        raise InputError("fp8 is for vision transformers, and this encoder is none. Use the default precision.")
+        raise InputError("fp8 is for vision transformers, and this encoder is not one. Use the default precision.")
     for path, linear in linears.items():
         norm = norms.get(linear)
         blocks.set_submodule(path, AfterNorm(linear, norm) if isinstance(norm, nn.LayerNorm) else PerToken(linear))
@@ -44,43 +47,46 @@ def convert_to_fp8(network: Any) -> None:
 class _Fp8Linear(nn.Module):
     def __init__(self, linear: nn.Linear, weight_scale: Tensor) -> None:
         super().__init__()
-        self.width, self.input_padding = linear.out_features, -linear.in_features % _ALIGNMENT
+        self.width = linear.out_features
+        self.input_padding = -linear.in_features % _ALIGNMENT
         padding = -self.width % _ALIGNMENT
         self.weight = nn.Buffer(_round(F.pad(linear.weight / weight_scale, (0, self.input_padding, 0, padding))))
-        self.bias = nn.Buffer(
-            F.pad(linear.weight.new_zeros(self.width) if linear.bias is None else linear.bias, (0, padding))
-        )
+        bias = linear.weight.new_zeros(self.width) if linear.bias is None else linear.bias
+        self.bias = nn.Buffer(F.pad(bias, (0, padding)))
 
     def product(self, scaled: Tensor, scales: tuple[Tensor, Tensor], bias: Tensor | None) -> Tensor:
         rows = _round(F.pad(scaled.flatten(0, -2), (0, self.input_padding)))
-        options: Any = {"bias": bias, "out_dtype": self.bias.dtype, "use_fast_accum": True}
-        return torch._scaled_mm(rows, self.weight.t(), *scales, **options)[:, : self.width].unflatten(
-            0, scaled.shape[:-1]
-        )
+        # This is private, but PyTorch 2.11's compiler has no lowering for the operator behind the public `F.scaled_mm`.
+        product = torch._scaled_mm(rows, self.weight.t(), *scales, bias, out_dtype=self.bias.dtype, use_fast_accum=True)
+        return product[:, : self.width].unflatten(0, scaled.shape[:-1])
 
 
 class AfterNorm(_Fp8Linear):
-    """For the output of a layer norm, of which no value can exceed √width × |gain| + |offset|."""
+    """An 8-bit linear layer after a layer norm, none of whose outputs can exceed √width × |gain| + |offset|."""
 
     def __init__(self, linear: nn.Linear, norm: nn.LayerNorm) -> None:
         weight_scale = _scale(linear.weight.flatten()).squeeze()
         super().__init__(linear, weight_scale)
         gain = torch.ones_like(linear.weight[0]) if norm.weight is None else norm.weight
         bounds = math.sqrt(linear.in_features) * gain.abs() + (0 if norm.bias is None else norm.bias.abs())
-        self.input_scale, self.weight_scale = nn.Buffer(_scale(bounds).squeeze()), nn.Buffer(weight_scale)
+        self.input_scale = nn.Buffer(_scale(bounds).squeeze())
+        self.weight_scale = nn.Buffer(weight_scale)
 
+    @override
     def forward(self, inputs: Tensor) -> Tensor:
         return self.product(inputs.float() / self.input_scale, (self.input_scale, self.weight_scale), self.bias)
 
 
 class PerToken(_Fp8Linear):
-    """For inputs with no bound. Scales are undone after the product, which compiles into the step that follows."""
+    """An 8-bit linear layer for unbounded inputs. Its scales are undone afterwards, which the compiler fuses."""
 
     def __init__(self, linear: nn.Linear) -> None:
         weight_scales = _scale(linear.weight)
         super().__init__(linear, weight_scales)
-        self.weight_scales, self.one = nn.Buffer(weight_scales[:, 0]), nn.Buffer(weight_scales.new_ones(()))
+        self.weight_scales = nn.Buffer(weight_scales[:, 0])
+        self.one = nn.Buffer(weight_scales.new_ones(()))
 
+    @override
     def forward(self, inputs: Tensor) -> Tensor:
         scales = _scale(inputs)
         product = self.product(inputs / scales, (self.one, self.one), bias=None)
@@ -88,7 +94,7 @@ class PerToken(_Fp8Linear):
 
 
 def _scale(values: Tensor) -> Tensor:
-    """What to divide each row by, so that its largest value is the largest that 8 bits hold."""
+    """Return what to divide each row by, so that its largest value is the largest that 8 bits hold."""
     return values.abs().amax(dim=-1, keepdim=True).float().clamp(min=1e-12) / _LARGEST
 
 

@@ -30,6 +30,7 @@ _TRANSFORMERS_NAMES = [
 
 
 def translate(state: State, layout: str, trunk: Any) -> State:
+    """Rename a checkpoint's tensors from `layout` to our network's names, and fit its position table to `trunk`."""
     state = {name.removeprefix("module."): tensor for name, tensor in state.items()}
     if layout == "conch":
         state = _conch(_below("visual.", state))
@@ -38,11 +39,8 @@ def translate(state: State, layout: str, trunk: Any) -> State:
     else:
         state = {"timm": _timm, "transformers": _transformers, "ctranspath": _ctranspath}[layout](state)
         heads = trunk.pretrained_cfg.get("classifier") or ()
-        unused = (
-            "mask_token",
-            "pooler.",
-            *(f"{head}." for head in ([heads] if isinstance(heads, str) else heads)),
-        )
+        heads = [heads] if isinstance(heads, str) else heads
+        unused = ("mask_token", "pooler.", *(f"{head}." for head in heads))
         state = {f"trunk.{name}": tensor for name, tensor in state.items() if not name.startswith(unused)}
     if "trunk.pos_embed" in state and hasattr(trunk, "no_embed_class"):
         state["trunk.pos_embed"] = _fit_positions(state["trunk.pos_embed"], layout, trunk)
@@ -50,7 +48,7 @@ def translate(state: State, layout: str, trunk: Any) -> State:
 
 
 def _timm(state: State) -> State:
-    """Also DINOv2's training checkpoints, which keep the network in `backbone` and its blocks in chunks."""
+    """Accept timm's names, and DINOv2's training checkpoints, which have a `backbone` with its blocks in chunks."""
     if any(name.startswith("backbone.") for name in state):
         state = _below("backbone.", state)
     return {re.sub(r"^blocks\.\d+\.(\d+)\.", r"blocks.\1.", name): tensor for name, tensor in state.items()}
@@ -66,7 +64,7 @@ def _transformers(state: State) -> State:
 
 
 def _ctranspath(state: State) -> State:
-    """timm now downsamples at the start of a stage rather than at the end, and computes the masks."""
+    """Adapt to today's timm, which downsamples at the start of a stage and computes the masks itself."""
     return {
         re.sub(r"^layers\.(\d)\.downsample", lambda at: f"layers.{int(at[1]) + 1}.downsample", name): tensor
         for name, tensor in state.items()
@@ -97,7 +95,7 @@ def _fit_positions(positions: Tensor, layout: str, trunk: Any) -> Tensor:
 
 
 def _conch_v15_positions(positions: Tensor, side: int) -> Tensor:
-    """Its makers fit the table to 224 px as they load it, and stretch it to the image each time that they run it."""
+    """Resample as its makers do: to 224 px as they load the table, and to the image each time that they run it."""
     positions = resample_abs_pos_embed(positions, [_CONCH_V15_GRID] * 2, interpolation="bilinear", antialias=False)
     if side == _CONCH_V15_GRID:
         return positions

@@ -29,6 +29,8 @@ class Computation(Settings):
 
 
 class Encoder(Computation):
+    """An encoder's record: how its network is built, where its weights are, and which patches it expects."""
+
     name: str
     hub: str | None = None
     """A Hugging Face repository, which holds `file`."""
@@ -49,11 +51,12 @@ class Encoder(Computation):
     """Public slide collections that its pretraining reportedly included."""
 
     def for_patches(self, patch_px: int) -> Self:
-        """This encoder, with the `input_px` at which it takes patches of this size."""
+        """Return this encoder with the `input_px` at which it takes patches of this size."""
         if not self.input_sizes:
             return self
         return self.model_copy(update={"input_px": patch_px if patch_px in self.input_sizes else self.input_sizes[0]})
 
     @property
     def computation(self) -> dict[str, Any]:
+        """The fields of `Computation`, as JSON values."""
         return self.model_dump(mode="json", include=set(Computation.model_fields))

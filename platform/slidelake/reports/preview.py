@@ -54,8 +54,7 @@ def preview(slides: Sequence[SlideRow], tiling: Tiling, folder: Path) -> dict[st
 
 def _draw(uri: str, mpp: float, tiling: Tiling, picture: Path) -> dict[str, Any]:
     """Returns the slide's columns of `embedded`. Its blur and damage are estimated from a sample of its patches."""
-    from slidelake.slides.plan import PatchReader, plan_patches
-    from slidelake.slides.preview_picture import draw_plan
+    from slidelake.slides.plan import PatchReader, draw_plan, plan_patches
     from slidelake.slides.slide import open_slide
 
     with ThreadPoolExecutor() as pool, remote.local_copy(uri) as path, open_slide(path) as slide:

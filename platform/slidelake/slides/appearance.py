@@ -13,45 +13,45 @@ CELL_PX = 2
 CELL_UM = CELL_PX * OVERVIEW_MPP
 CELLS_PER_MM2 = (1000 / CELL_UM) ** 2
 
-TINTED, DENSE = 0.06, 0.15
-"""Optical densities: more than glass varies by, and enough to have a hue."""
+TINTED = 0.06  # an optical density that is more than glass varies by
+DENSE = 0.15  # an optical density that is enough to have a hue
 
 _SAMPLES = 40_000
 _USUAL_GLASS = 243
-_DARKEST_GLASS, _GLASS_TINT, _GLASS_DETAIL = 150, 35, 1.5  # grey levels
-_BLANK, _NEARLY_BLANK = 253, 250  # what a scanner has not scanned, it fills with white
+_DARKEST_GLASS = 150  # this and the rest are grey levels
+_GLASS_TINT = 35
+_GLASS_DETAIL = 1.5
+_BLANK = 253  # what a scanner has not scanned, it fills with white
+_NEARLY_BLANK = 250
 
 
 @dataclass(frozen=True)
 class Appearance:
-    """Each array but `glass` has a value for each cell."""
+    """The colour and texture of an overview. Each array but `glass` has a value for each cell."""
 
     red: np.ndarray
     green: np.ndarray
-    blue: np.ndarray
-    """Optical densities over the glass's. Those of a stain and of the ink above it add up."""
+    blue: np.ndarray  # Optical densities over the glass's. Those of a stain and of the ink above it add up.
     detail: np.ndarray
     """Grey levels of fine texture, in the direction that has least. A line or an edge has none along itself."""
-    lines: np.ndarray
-    """The same, in the direction that has most."""
-    colours: np.ndarray
-    """RGB, as scanned."""
-    glass: np.ndarray
-    """The RGB of bare glass."""
-    noise: float
-    """The `detail` of bare glass."""
+    lines: np.ndarray  # The same, in the direction that has most.
+    colours: np.ndarray  # RGB, as scanned.
+    glass: np.ndarray  # The RGB of bare glass.
+    noise: float  # The `detail` of bare glass.
 
     @functools.cached_property
     def density(self) -> np.ndarray:
+        """The optical density in the channel that absorbs most."""
         return np.maximum(np.maximum(self.red, self.green), self.blue)
 
     @functools.cached_property
     def chroma(self) -> np.ndarray:
+        """The difference in optical density between the channels that absorb most and least."""
         return self.density - np.minimum(np.minimum(self.red, self.green), self.blue)
 
     @functools.cached_property
     def pink_or_purple(self) -> np.ndarray:
-        """The hues of haematoxylin and eosin, which absorb green most."""
+        """The cells with the hues of haematoxylin and eosin, which absorb green most."""
         return (self.green > self.blue) & (self.green > 0.75 * self.red)
 
     @functools.cached_property
@@ -66,7 +66,7 @@ class Appearance:
         return cv2.resize(detail, self.detail.shape[::-1])
 
     def median_colour(self, mask: np.ndarray) -> tuple[int, int, int] | None:
-        """The RGB of the masked cells, as if the glass were white."""
+        """Return the median RGB of the masked cells, as if the glass were white."""
         if not mask.any():
             return None
         colours = sample(self.colours)[sample(mask)]
@@ -77,17 +77,18 @@ class Appearance:
 
 
 def cells(micrometres: float) -> int:
-    """The odd number of cells that is about so wide."""
+    """Return the odd number of cells that is about so wide."""
     return int(micrometres / CELL_UM) // 2 * 2 + 1
 
 
 def sample(values: np.ndarray) -> np.ndarray:
-    """Enough cells, evenly spread, for a statistic of the whole slide."""
+    """Take enough cells, evenly spread, for a statistic of the whole slide."""
     step = max(1, round((values.shape[0] * values.shape[1] / _SAMPLES) ** 0.5))
     return values[::step, ::step]
 
 
 def measure_appearance(overview: np.ndarray) -> Appearance:
+    """Measure each cell of an RGB overview at `OVERVIEW_MPP`."""
     overview = _in_whole_cells(overview)
     detail, lines = _texture(overview)
     colours = _to_cells(overview)
@@ -114,12 +115,13 @@ def _to_cells(pixels: np.ndarray) -> np.ndarray:
 
 
 def to_pixels(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Enlarge a mask of cells to an overview of this shape."""
     enlarged = cv2.resize(mask.view(np.uint8), None, fx=CELL_PX, fy=CELL_PX, interpolation=cv2.INTER_NEAREST)
     return np.ascontiguousarray(enlarged[: shape[0], : shape[1]]).view(bool)
 
 
 def _texture(overview: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How far each pixel is from the mean of two opposite neighbours: least and most, over the four directions."""
+    """Measure how far each pixel is from the mean of two opposite neighbours: least and most of four directions."""
     red, green, blue = cv2.split(overview)
     darkest = cv2.min(cv2.min(red, green), blue)
     height, width = darkest.shape
@@ -136,7 +138,7 @@ def _texture(overview: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _find_glass(colours: np.ndarray, detail: np.ndarray) -> tuple[np.ndarray, float]:
-    """The colour and the noise of bare glass, which scanners render anything from white to a tinted grey."""
+    """Find the colour and the noise of bare glass, which scanners render anything from white to a tinted grey."""
     darkest = colours.min(axis=2)
     white = darkest >= _BLANK
     pale = (darkest > _DARKEST_GLASS) & (np.ptp(colours, axis=2) < _GLASS_TINT) & ~white

@@ -1,4 +1,4 @@
-"""Which of a file's images are the scenes of its scan."""
+"""Choosing which of a file's images are the scenes of its scan."""
 
 import itertools
 import math
@@ -35,12 +35,12 @@ FOCUS_UNSEEN = 8  # from this downsample on, focal planes look alike
 
 
 def is_associated(name: str) -> bool:
-    """Whether an image's name says that it is a label, an overview or the like."""
+    """Say whether an image's name shows it to be a label, an overview or the like."""
     return bool(_NAMES_A_KIND.search(_FILE_NAME.sub("", name)))
 
 
 def choose_scenes(images: Sequence[Image]) -> list[Image]:
-    """The images that share the scan's scale, in the file's order."""
+    """Choose the images that share the scan's scale, in the file's order."""
     candidates = _without_associated(images)
     if images and not candidates:
         raise SlideError(f"it holds no scan, only {some(image.name for image in images)}. Export the scan itself")
@@ -63,7 +63,7 @@ def choose_scenes(images: Sequence[Image]) -> list[Image]:
 
 
 def _without_associated(images: Sequence[Image]) -> list[Image]:
-    """A scan's own name may hold any word, as in `double label CD3`. Then only a bare `label` is one."""
+    """Leave out labels and the like. Where the scan's own name has such a word, only a bare `label` is one."""
     images = [image for image in images if not image.stored_as_label]
     others = [image for image in images if not is_associated(image.name)]
     if others and min(map(_mpp, others)) <= _mpp(max(images, key=lambda image: image.pixels)) * (1 + _SAME_SCALE):
@@ -72,11 +72,11 @@ def _without_associated(images: Sequence[Image]) -> list[Image]:
 
 
 def _mpp(image: Image) -> float:
-    """An image that states no believable scale counts as the coarsest."""
+    """Return the stated µm/px. An image that states no believable scale counts as the coarsest."""
     return image.stated_mpp[0] if image.stated_mpp and scale.is_believable(image.stated_mpp) else math.inf
 
 
-def gather(images: Sequence[Image], *, planes: bool) -> list[Image]:
+def join_alike(images: Sequence[Image], *, planes: bool) -> list[Image]:
     """Join images that show the same picture, for some writers store each level, or each focal plane, on its own.
 
     Their sizes and scales cannot tell these from scenes, but their pixels can.
@@ -102,7 +102,7 @@ def gather(images: Sequence[Image], *, planes: bool) -> list[Image]:
 
 
 def is_flat(image: Image) -> bool:
-    """Whether it is in colour, and has no pyramid."""
+    """Say whether an image is in colour and has no pyramid."""
     return bool(image.planes) and sum(not layer.reduced for layer in _layers(image)) == 1
 
 
@@ -111,8 +111,8 @@ def _layers(image: Image) -> list[Layer]:
 
 
 def _possible_ratios(host: Image, image: Image, *, planes: bool, levels: bool) -> list[float]:
-    """The downsamples at which `image` might be a level of `host`, or 1 if it might be a focal plane."""
-    if not all(one.planes and not is_associated(one.name) for one in (host, image)):
+    """List the downsamples at which `image` might be a level of `host`, or 1 if it might be a focal plane."""
+    if not all(either.planes and not is_associated(either.name) for either in (host, image)):
         return []
     if host.size == image.size:
         return [1.0] if planes else []

@@ -18,6 +18,8 @@ from slidelake.slides.page import Page
 
 
 class Decoder(NamedTuple):
+    """The functions that decode a page's tiles at one scale."""
+
     one: Callable[[list[bytes], int], np.ndarray]
     """From the parts of a stored tile, and its number in the page, to its pixels."""
     many: Callable[[list[bytes]], np.ndarray] | None = None
@@ -25,10 +27,10 @@ class Decoder(NamedTuple):
 
 
 class Coding(NamedTuple):
-    decoders: dict[int, Decoder]
-    """By the factor by which each reduces a tile."""
-    correction: str | None = None
-    """How the tags were overruled, if they were."""
+    """How a page's tiles are decoded, at each scale that its codec offers."""
+
+    decoders: dict[int, Decoder]  # By the factor by which each reduces a tile.
+    correction: str | None = None  # How the tags were overruled, if they were.
 
 
 _START = b"\xff\xd8"
@@ -38,10 +40,12 @@ _DECIDING_TILES = 5
 
 
 def reductions(page: Page) -> list[int]:
+    """List the factors, up to 8, by which the page's tiles can be reduced to whole pixels."""
     return [factor for factor in (1, 2, 4, 8) if page.tile[0] % factor == page.tile[1] % factor == 0]
 
 
 def jpeg_coding(page: Page, *, tagged_ycbcr: bool, tables: bytes | None = None) -> Coding:
+    """Choose how to decode JPEG tiles. `tables` are the coding tables that a TIFF keeps apart from its tiles."""
     header = page.header()
     ycbcr = jpeg.is_ycbcr(header)
     if ycbcr is None:
@@ -52,7 +56,7 @@ def jpeg_coding(page: Page, *, tagged_ycbcr: bool, tables: bytes | None = None) 
 
 
 def jpeg2000_coding(page: Page, *, tagged_ycbcr: bool, doubtful: bool) -> Coding:
-    """`doubtful` is for tags that writers use both for YCbCr and for RGB."""
+    """Choose how to decode JPEG 2000 tiles. `doubtful` is for tags that writers use both for YCbCr and for RGB."""
     header = page.header()
     if jpeg2000.is_jp2(header):  # it names its own colour space, so there is nothing to overrule
         return Coding({1: _jpeg2000(1, convert=False)})
@@ -80,7 +84,8 @@ def _looks_ycbcr(page: Page, unconverted: Decoder) -> bool:
 def _jpeg(page: Page, tables: bytes | None, sample: bytes, factor: int, *, ycbcr: bool) -> Decoder:
     # An Adobe marker passes the colour space to libjpeg.
     header = _START + _ADOBE + bytes([ycbcr]) + (tables or b"")[2:-2]
-    width, height = page.tile[0] // factor, page.tile[1] // factor
+    width = page.tile[0] // factor
+    height = page.tile[1] // factor
 
     def decode(data: bytes, tiles: int) -> np.ndarray:
         # libjpeg would let a JFIF marker overrule the Adobe one.

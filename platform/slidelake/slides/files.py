@@ -9,28 +9,31 @@ import xxhash
 from slidelake._util import remote
 from slidelake.errors import SlideError
 
-_SAMPLES, _SAMPLE_BYTES = 16, 16_384
+_SAMPLES = 16
+_SAMPLE_BYTES = 16_384
 _SAMPLED_CHUNKS = 64
 _BLOCK_BYTES = 4 << 20
 _MISSING = "the file is not there. Run add-slides on the folder that now holds it, with its manifest if it has one"
 
 
 def printable(path: str | os.PathLike[str]) -> str:
-    """A path as text that can be shown and stored: bytes that are not UTF-8 become `\\xe9`."""
+    """Return a path as text that can be shown and stored. Bytes that are not UTF-8 become `\\xe9`."""
     return os.fspath(path).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def require_utf8(path: str) -> None:
+    """Refuse a slide whose path could not be stored as it is."""
     if printable(path) != path:
         raise SlideError("its name, or its folder's, is not UTF-8. Rename it, or set a UTF-8 locale")
 
 
 def dicom_files(folder: Path) -> list[Path]:
+    """List a folder's DICOM files, less the hidden ones."""
     return sorted(file for file in folder.iterdir() if file.suffix.lower() == ".dcm" and not file.name.startswith("."))
 
 
 def stamp(uri: str) -> str:
-    """Sizes and modification times. While these stand, the digest need not be taken again."""
+    """Return a slide's total size and latest modification time. While these stay, its digest is not taken again."""
     parts = remote.with_data(uri) if remote.is_remote(uri) or is_zarr(uri) else map(str, members(Path(uri)))
     if not (infos := [info for member in parts for info in remote.list_files(member)]):
         raise SlideError(_MISSING)
@@ -38,17 +41,18 @@ def stamp(uri: str) -> str:
 
 
 def stamped_bytes(stamp: str) -> int:
+    """Return the size that a stamp holds."""
     return int(stamp.partition(":")[0])
 
 
 def keeps_time(stamp: str, earlier: str) -> bool:
-    """Whether a stamp is the earlier one, or that one as an archive or a coarser file system has rounded it."""
+    """Say whether a stamp has the earlier one's time, perhaps rounded by an archive or a coarser file system."""
     lost_ns = int(earlier.partition(":")[2]) - int(stamp.partition(":")[2])
     return -1_000 < lost_ns < 1_000_000_000
 
 
 def content_digest(path: Path) -> str:
-    """A digest of each file's size and evenly spread samples. It tells slides apart, but may miss an edit."""
+    """Hash each file's size and evenly spread samples. This tells slides apart, but may miss an edit."""
     digest = hashlib.sha256()
     sampled = members(path)
     if is_zarr(path):  # it may have a million files
@@ -65,6 +69,7 @@ def content_digest(path: Path) -> str:
 
 
 def whole_digest(path: Path) -> str:
+    """Hash every byte of a slide's files."""
     digest = xxhash.xxh3_128()
     for member in members(path):
         with member.open("rb") as file:
@@ -74,7 +79,7 @@ def whole_digest(path: Path) -> str:
 
 
 def members(path: Path) -> list[Path]:
-    """The files that make up a slide."""
+    """List the files that make up a slide."""
     found = [path]
     if path.is_dir():
         found = _files_below(path) if is_zarr(path) else dicom_files(path)
@@ -86,11 +91,12 @@ def members(path: Path) -> list[Path]:
 
 
 def data_folder(path: Path) -> Path | None:
-    """Where an MRXS or a VSI slide keeps its pixels."""
+    """Return the folder in which an MRXS or a VSI slide keeps its pixels."""
     return next(map(Path, remote.with_data(str(path))[1:]), None)
 
 
 def is_zarr(path: str | Path) -> bool:
+    """Say whether a path names a Zarr folder."""
     return str(path).lower().endswith(".zarr")
 
 

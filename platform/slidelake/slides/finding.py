@@ -27,7 +27,7 @@ _NO_SLIDES = {".dcm", ".csv", ".tsv", ".txt", ".xml", ".json", ".geojson", ".npy
 def find_slides(
     folder: Path, *, pictures: bool, pass_over: PassOver = lambda *_: None, above: tuple[Path, ...] = ()
 ) -> Iterator[Path]:
-    """The slides below a folder. A folder of DICOM files is one slide, and so is a Zarr folder."""
+    """Yield the slides below a folder. A folder of DICOM files is one slide, and so is a Zarr folder."""
     if folder.resolve() in above:  # a link leads back here
         return
     if files.is_zarr(folder):
@@ -51,7 +51,7 @@ def find_slides(
 
 
 def find_objects(uris: Sequence[str], pass_over: PassOver) -> Iterator[str]:
-    """The slides among the objects below an S3 prefix, by their names alone."""
+    """Yield the slides among the objects below an S3 prefix, judged by their names alone."""
     data = tuple(f"{folder}/" for uri in uris for folder in remote.with_data(uri)[1:])
     for uri in uris:
         suffix = PurePosixPath(uri).suffix.lower()

@@ -22,20 +22,20 @@ class Gaps:
 
     page: Page
     layer: Layer
-    suspect: np.ndarray
-    """(rows, columns)"""
-    blank: np.ndarray
-    """Those of them under which nothing was scanned."""
+    suspect: np.ndarray  # (rows, columns)
+    blank: np.ndarray  # Those of them under which nothing was scanned.
 
     @classmethod
     def of_base(cls, page: Page, layer: Layer) -> Self:
+        """Find the gaps of level 0, which are its missing tiles."""
         return cls(page, layer, _missing(page), _missing(page))
 
     def of_coarser(self, page: Page, layer: Layer) -> Self:
+        """Find the gaps of the next coarser level."""
         return type(self)(page, layer, *self._spread(page, layer.downsample))
 
     def substitutes(self, page: Page, downsample: float) -> Substitutes | None:
-        """For the next coarser level."""
+        """Return how to make the next coarser level's suspect tiles from this level, if it has any."""
         suspect, blank = self._spread(page, downsample)
         width, height = (round(side * downsample / self.layer.downsample) for side in page.tile)
 
@@ -50,14 +50,16 @@ class Gaps:
         return Substitutes(frozenset(np.flatnonzero(suspect).tolist()), make) if suspect.any() else None
 
     def _spread(self, page: Page, downsample: float) -> tuple[np.ndarray, np.ndarray]:
-        """`suspect` and `blank` of the next coarser level."""
+        """Return `suspect` and `blank` of the next coarser level."""
         if not self.suspect.any():
             return _missing(page), np.zeros((page.rows, page.columns), bool)
         step = round(downsample / self.layer.downsample, 1)
-        suspect, scanned = self.suspect, ~self.blank
+        suspect = self.suspect
+        scanned = ~self.blank
         for axis, count in enumerate((page.rows, page.columns)):
             edges = np.arange(count + 1) * step * page.tile[1 - axis] / self.page.tile[1 - axis]
-            suspect, scanned = _any_between(suspect, edges, axis), _any_between(scanned, edges, axis)
+            suspect = _any_between(suspect, edges, axis)
+            scanned = _any_between(scanned, edges, axis)
         return suspect | _missing(page), ~scanned
 
 
@@ -66,7 +68,7 @@ def _missing(page: Page) -> np.ndarray:
 
 
 def _any_between(marks: np.ndarray, edges: np.ndarray, axis: int) -> np.ndarray:
-    """Whether any cell is marked that lies, in whole or in part, between an edge and the next."""
+    """Say whether any cell is marked that lies, in whole or in part, between an edge and the next."""
     sums = np.insert(marks.cumsum(axis), 0, 0, axis)
     before = sums.take(np.floor(edges[:-1]).astype(int), axis, mode="clip")
     after = sums.take(np.ceil(edges[1:]).astype(int), axis, mode="clip")

@@ -17,9 +17,12 @@ from slidelake.slides.appearance import CELL_UM, CELLS_PER_MM2, DENSE, TINTED, A
 _DARK = 0.8  # optical density
 _DARKER = 1.4  # times as dark as other ink, for ink that has the hue of a stain
 # Grains. Tissue that is in focus has from 5, if it is dark and even, to over 100.
-_BARE, _FLAT, _DULL = 1.5, 3.0, 10.0
+_BARE = 1.5
+_FLAT = 3.0
+_DULL = 10.0
 _SMALLEST_MARK = 0.02 * CELLS_PER_MM2
-_WIDEST_STROKE_UM, _SHORTEST_STROKE_UM = 2000, 1000
+_WIDEST_STROKE_UM = 2000
+_SHORTEST_STROKE_UM = 1000
 _FRINGE_UM = 200  # the lens spreads a stroke's edge over about a coverslip's thickness
 
 # A hue is the shares of red and of blue in a cell's density, which stay the same however thick a dye lies. Eosin has
@@ -41,14 +44,12 @@ _REDDISH = (_RED_SHARE < 0.22) & (_BLUE_SHARE > 0.34)
 class _Palette:
     """The colours of a slide. One cell's texture is noisy, but that of all the cells of a colour is not."""
 
-    colours: np.ndarray
-    """For each cell, a number below `size`."""
+    colours: np.ndarray  # For each cell, a number below `size`.
     size: int
-    dense: np.ndarray
-    """The cells that absorb enough light for their colour to be known."""
+    dense: np.ndarray  # The cells that absorb enough light for their colour to be known.
 
     def count(self, mask: np.ndarray) -> np.ndarray:
-        """For each colour, its dense cells within the mask."""
+        """Count each colour's dense cells within the mask."""
         chosen = (mask & self.dense).view(np.uint8)
         return cv2.calcHist([self.colours], [0], chosen, [self.size], [0, self.size]).ravel()
 
@@ -60,7 +61,7 @@ class _Palette:
         return self.count(mask) / np.maximum(self.totals, 1)
 
     def where(self, wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
-        """The cells of `among` that have one of the wanted colours."""
+        """Mark the cells of `among` that have one of the wanted colours."""
         found = np.zeros_like(among)
         if wanted.any():
             found[among] = wanted.take(self.colours[among])
@@ -68,7 +69,7 @@ class _Palette:
 
 
 def find_ink(look: Appearance) -> np.ndarray:
-    """The cells under pen."""
+    """Return a mask of the cells that lie under pen marks."""
     hues = _hues(look)
     grains = sample(look.grain)[sample(hues.dense)]
     grains = grains[grains > _FLAT]
@@ -90,7 +91,7 @@ def _hues(look: Appearance) -> _Palette:
 
 
 def _coloured_marks(look: Appearance, hues: _Palette, tissue_grain: float) -> np.ndarray:
-    """Marks of any shape, in the hues of the common pens."""
+    """Find marks of any shape, in the hues of the common pens."""
     # A special stain may have an unusual hue too, but then that hue has the grain of tissue.
     foreign = _UNUSUAL & (hues.share(look.grain < _between(0.4 * tissue_grain, _FLAT, _DULL)) > 0.5)
     if hues.totals[_GREEN | _GREYISH].sum() < 0.3 * hues.totals.sum():  # a trichrome's green and red mix to grey
@@ -107,7 +108,7 @@ def _coloured_marks(look: Appearance, hues: _Palette, tissue_grain: float) -> np
 
 
 def _bare_strokes(look: Appearance, dense: np.ndarray, tissue_grain: float) -> np.ndarray:
-    """Marks of any hue that have no texture. Unlike colloid or blood, they are long and dark, or lie on bare glass."""
+    """Find marks of any hue with no texture. Unlike colloid or blood, they are long and dark, or lie on glass."""
     flat = dense & (look.grain < _between(0.35 * tissue_grain, _FLAT, 4.5))
     flat = masks.opened(masks.closed(flat, 3), 3)
     flat = masks.without_small(flat & ~_too_wide(flat), _SMALLEST_MARK)
@@ -139,13 +140,13 @@ def _bare_strokes(look: Appearance, dense: np.ndarray, tissue_grain: float) -> n
 
 
 def _too_wide(marks: np.ndarray) -> np.ndarray:
-    """No pen is as wide as these. They are sections that have little grain, because they are dark or blurred."""
+    """Find the marks that are wider than any pen. They are sections with little grain, being dark or blurred."""
     covered = masks.share_around(marks, cells(_WIDEST_STROKE_UM), cv2.BORDER_CONSTANT)
     return masks.holding(marks, covered > 0.7, 0.1)
 
 
 def _thin_red_strokes(look: Appearance, hues: _Palette, tissue_grain: float, marks: np.ndarray) -> np.ndarray:
-    """Thin red ink is nearly the colour of eosin, so it is looked for only on a slide that has thick red ink too."""
+    """Find thin red ink. It is nearly the colour of eosin, so the slide must have thick red ink too."""
     thick = hues.count(marks)[_SCARLET].sum()
     if thick < _SMALLEST_MARK:
         return np.zeros_like(marks)
@@ -160,7 +161,7 @@ def _thin_red_strokes(look: Appearance, hues: _Palette, tissue_grain: float, mar
 
 
 def _thin_dark_strokes(look: Appearance, hues: _Palette, marks: np.ndarray) -> np.ndarray:
-    """Tissue shows through thin ink, but greyer, greener or bluer. Such a stroke is followed from where it is thick."""
+    """Follow strokes from where they are thick. Tissue shows through thin ink, but greyer, greener or bluer."""
     marked = hues.count(marks)
     unmarked = hues.totals - marked
     used = np.zeros(_HUES, bool)
@@ -187,11 +188,11 @@ def _with_fringes(look: Appearance, hues: _Palette, tissue_grain: float, marks: 
 
 
 def _dark(look: Appearance, dense: np.ndarray) -> float:
-    """The density of a pen's stroke. It stands out sooner from pale tissue."""
+    """Return the least density of a pen's stroke, which is lower beside pale tissue."""
     densities = sample(look.density)[sample(dense)]
     return _between(2 * float(np.median(densities)), 0.4, _DARK) if len(densities) else _DARK
 
 
 def _between(value: float, least: float, most: float) -> float:
-    """A limit on grain follows the slide's own tissue, since scanners differ in sharpness, but only so far."""
+    """Clamp a limit. Limits follow the slide's own tissue, since scanners differ in sharpness, but only so far."""
     return min(max(value, least), most)

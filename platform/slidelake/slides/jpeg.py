@@ -6,17 +6,21 @@ the start of a file does, so tiles that are joined by such markers keep their ex
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-_BASELINE_FRAME, _RESTART_INTERVAL, _SCAN = 0xFFC0, 0xFFDD, 0xFFDA
+_BASELINE_FRAME = 0xFFC0
+_RESTART_INTERVAL = 0xFFDD
+_SCAN = 0xFFDA
 _FRAMES = (_BASELINE_FRAME, 0xFFC1, 0xFFC2)
-_JFIF, _ADOBE = 0xFFE0, 0xFFEE
-_FIRST_RESTART, _END = 0xFFD0, b"\xff\xd9"
+_JFIF = 0xFFE0
+_ADOBE = 0xFFEE
+_FIRST_RESTART = 0xFFD0
+_END = b"\xff\xd9"
 _LARGEST = 65_500  # of a height or a restart interval
 
 
-class Layout(NamedTuple):
+class _Layout(NamedTuple):
     """Where the parts of a baseline JPEG begin, and how its pixels are grouped."""
 
     frame: int
@@ -24,26 +28,27 @@ class Layout(NamedTuple):
     data: int
     width: int
     height: int
-    subsampling: tuple[int, int]
-    """How many pixels share a colour sample, across and down."""
+    subsampling: tuple[int, int]  # How many pixels share a colour sample, across and down.
 
     @property
     def coded_units(self) -> int:
         return self.width // (8 * self.subsampling[0]) * (self.height // (8 * self.subsampling[1]))
 
 
-def _segments(tile: bytes) -> Iterator[tuple[int, bytes]]:
-    """The markers before the scan, each with its content."""
+def read_segments(data: bytes, until: int = _SCAN) -> tuple[list[tuple[int, bytes]], int]:
+    """Return the markers before `until`, each with its content, and where they end. JPEG 2000's are laid out alike."""
+    segments = []
     position = 2
-    while (marker := int.from_bytes(tile[position : position + 2])) != _SCAN and marker > 0xFF00:
-        end = position + 2 + int.from_bytes(tile[position + 2 : position + 4])
-        yield marker, tile[position + 4 : end]
+    while (marker := int.from_bytes(data[position : position + 2])) != until and marker > 0xFF00:
+        end = position + 2 + int.from_bytes(data[position + 2 : position + 4])
+        segments.append((marker, data[position + 4 : end]))
         position = end
+    return segments, position
 
 
 def is_ycbcr(tile: bytes) -> bool | None:
-    """Whether the stream holds YCbCr rather than RGB, or None if it does not tell for certain."""
-    segments = dict(_segments(tile))
+    """Say whether the stream holds YCbCr rather than RGB, or return None if it does not tell for certain."""
+    segments = dict(read_segments(tile)[0])
     if (adobe := segments.get(_ADOBE, b"")).startswith(b"Adobe"):
         return adobe[11:12] != b"\x00"
     components = next((segments[frame][6:] for frame in _FRAMES if frame in segments), b"")
@@ -53,43 +58,45 @@ def is_ycbcr(tile: bytes) -> bool | None:
 
 
 def has_jfif(tile: bytes) -> bool:
-    """JFIF implies YCbCr, but some writers put its marker on every JPEG."""
+    """Say whether a JPEG starts with a JFIF marker. That implies YCbCr, but some writers put it on every JPEG."""
     return tile[2:4] == _JFIF.to_bytes(2)
 
 
-def read_layout(tile: bytes) -> Layout | None:
-    """None unless the tile is a baseline JPEG in one scan, of whole coded units and with no restarts of its own."""
-    starts, position = {}, 2
+def _read_layout(tile: bytes) -> _Layout | None:
+    """Read a baseline JPEG in one scan, of whole coded units and with no restarts. Any other gives None."""
+    starts = {}
+    position = 2
     while _SCAN not in starts and position + 4 <= len(tile):
         marker, length = struct.unpack_from(">HH", tile, position)
         starts[marker] = position
         position += 2 + length
     if _RESTART_INTERVAL in starts or not {_BASELINE_FRAME, _SCAN} <= starts.keys() or position > len(tile):
         return None
-    frame, scan = starts[_BASELINE_FRAME], starts[_SCAN]
+    frame = starts[_BASELINE_FRAME]
+    scan = starts[_SCAN]
     if position - scan != 14 or frame + 19 > scan:  # the lengths of these segments for three components
         return None
     height, width, luma, blue, red = struct.unpack_from(">HH2xB2xB2xB", tile, frame + 5)
     across, down = divmod(luma, 16)
     if not (blue == red == 0x11 and across and down) or width % (8 * across) or height % (8 * down):
         return None
-    layout = Layout(frame, scan, position, width, height, (across, down))
+    layout = _Layout(frame, scan, position, width, height, (across, down))
     return layout if layout.coded_units <= _LARGEST else None
 
 
 def can_join(tile: bytes, factor: int) -> bool:
-    """Whether tiles like this one keep their exact pixels when joined and decoded at 1 / `factor` of their size."""
-    if (layout := read_layout(tile)) is None:
+    """Say whether tiles like this keep their exact pixels when joined and decoded at 1 / `factor` of their size."""
+    if (layout := _read_layout(tile)) is None:
         return False
     # Colours that are interpolated between rows would bleed into the next tile. A reduced 4:2:0 decode needs none.
     return layout.subsampling[1] == 1 or (layout.subsampling == (2, 2) and factor > 1)
 
 
 def join(tiles: Sequence[bytes]) -> bytes:
-    """One JPEG that shows the tiles from top to bottom. Raises ValueError unless they are coded alike."""
+    """Make one JPEG that shows the tiles from top to bottom. Raises ValueError unless they are coded alike."""
     tiles = [tile.removesuffix(b"\0") for tile in tiles]  # DICOM pads a frame to an even length
     first = tiles[0]
-    if (layout := read_layout(first)) is None or layout.height * len(tiles) > _LARGEST:
+    if (layout := _read_layout(first)) is None or layout.height * len(tiles) > _LARGEST:
         raise ValueError("these tiles cannot be joined")
     header = first[: layout.data]
     if not all(tile.startswith(header) and tile.endswith(_END) for tile in tiles):
@@ -105,7 +112,7 @@ def join(tiles: Sequence[bytes]) -> bytes:
 
 
 def with_restarts(header: bytes, intervals: Sequence[bytes]) -> bytes:
-    """A JPEG from its header and the coded data of its restart intervals."""
+    """Make a JPEG from its header and the coded data of its restart intervals."""
     parts = [header]
     for number, interval in enumerate(intervals):
         parts += [interval, struct.pack(">H", _FIRST_RESTART + number % 8)]
@@ -113,12 +120,14 @@ def with_restarts(header: bytes, intervals: Sequence[bytes]) -> bytes:
 
 
 def ends_interval(marker: bytes) -> bool:
+    """Say whether two bytes are a restart marker or the end of the image."""
     return marker == _END or 0 <= int.from_bytes(marker) - _FIRST_RESTART < 8
 
 
 def frame_start(header: bytes) -> int:
+    """Return the offset of the frame header, which holds the image's size."""
     position = 2
-    for marker, content in _segments(header):
+    for marker, content in read_segments(header)[0]:
         if marker in _FRAMES:
             return position
         position += 4 + len(content)

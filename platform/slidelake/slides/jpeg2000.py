@@ -6,38 +6,35 @@ codestream, its start is the codestream of a smaller image: only the header has 
 
 import struct
 
-_SIZ, _COD, _QCD, _COM, _SOT = 0xFF51, 0xFF52, 0xFF5C, 0xFF64, 0xFF90
+from slidelake.slides.jpeg import read_segments
+
+_SIZ = 0xFF51  # the markers of ITU-T T.800, annex A
+_COD = 0xFF52
+_QCD = 0xFF5C
+_COM = 0xFF64
+_SOT = 0xFF90
 _JP2_SIGNATURE = b"jP  "
 
 
 def is_jp2(data: bytes) -> bool:
-    """Whether it is a whole JP2 file, and not a bare codestream."""
+    """Say whether the data are a whole JP2 file, and not a bare codestream."""
     return data[4:8] == _JP2_SIGNATURE
 
 
 def decodes_to_rgb(data: bytes) -> bool:
-    """Whether the stream itself tells the decoder how to make RGB. If not, its components come out as they are."""
-    header = dict(_main_header(data)[0])
+    """Say whether the stream tells the decoder how to make RGB. If not, its components come out as they are."""
+    header = dict(read_segments(data, _SOT)[0])
     return is_subsampled(data) or header.get(_COD, b"")[4:5] == b"\x01"  # a multiple component transform
 
 
 def is_subsampled(data: bytes) -> bool:
-    """OpenJPEG takes subsampled colours for YCbCr, and converts them."""
-    return dict(_main_header(data)[0]).get(_SIZ, b"")[40:41] > b"\x01"  # the second component's XRsiz
-
-
-def _main_header(data: bytes) -> tuple[list[tuple[int, bytes]], int]:
-    """The marker segments before the first tile-part (ITU-T T.800, annex A), and where that starts."""
-    segments, position = [], 2
-    while (marker := int.from_bytes(data[position : position + 2])) != _SOT and marker > 0xFF00:
-        end = position + 2 + int.from_bytes(data[position + 2 : position + 4])
-        segments.append((marker, data[position + 4 : end]))
-        position = end
-    return segments, position
+    """Say whether the colours are subsampled. OpenJPEG takes those for YCbCr, and converts them."""
+    return dict(read_segments(data, _SOT)[0]).get(_SIZ, b"")[40:41] > b"\x01"  # the second component's XRsiz
 
 
 def droppable_resolutions(data: bytes) -> int:
-    segments, body = _main_header(data)
+    """Count how many times `drop_resolutions` can halve this codestream's image."""
+    segments, body = read_segments(data, _SOT)
     header = dict(segments)
     if header.keys() - {_COM} != {_SIZ, _COD, _QCD} or data[body + 12 : body + 14] != b"\xff\x93":
         return 0
@@ -49,9 +46,10 @@ def droppable_resolutions(data: bytes) -> int:
 
 
 def drop_resolutions(data: bytes, count: int) -> bytes:
+    """Rewrite a codestream's header so that it decodes to an image that is halved `count` times."""
     if droppable_resolutions(data) < count:
         raise ValueError("this tile is coded unlike the others")
-    segments, body = _main_header(data)
+    segments, body = read_segments(data, _SOT)
     header = {marker: bytearray(content) for marker, content in segments}
     sizes = struct.unpack_from(">6I", header[_SIZ], 2)
     struct.pack_into(">6I", header[_SIZ], 2, *(-(-size >> count) for size in sizes))

@@ -22,16 +22,17 @@ _TOLERANCE = 1.06
 
 
 class Layer(Protocol):
+    """A slide at one resolution. `downsample` is the number of level-0 pixels across one of its own."""
+
     downsample: float
-    reduced: bool
-    """Whether it is decoded at less than the resolution at which it is stored."""
+    reduced: bool  # Whether it is decoded at less than the resolution at which it is stored.
 
     def cutter(self, corners: np.ndarray, side: int) -> Cutter:
         """Prepare to read squares of `side` layer pixels at `corners`, level-0 (x, y), each once."""
 
 
 def fine_enough(layers: Iterable[Layer], downsample: float) -> list[Layer]:
-    """The layers that can serve for `downsample`, cheapest first. A stored level wins over a reduced finer one."""
+    """List the layers that can serve for `downsample`, cheapest first. A stored level wins over a reduced one."""
     limit = max(1.0, downsample * _TOLERANCE)
     usable = [layer for layer in layers if layer.downsample <= limit]
     return sorted(usable, key=lambda layer: (-round(layer.downsample, 1), layer.reduced))

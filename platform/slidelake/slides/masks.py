@@ -5,26 +5,27 @@ import numpy as np
 
 
 def dilated(mask: np.ndarray, width: int) -> np.ndarray:
+    """Grow the mask by a square of `width` pixels."""
     return _morph(mask, cv2.MORPH_DILATE, width)
 
 
 def closed(mask: np.ndarray, width: int) -> np.ndarray:
-    """With the gaps that are narrower than `width` filled."""
+    """Fill the gaps that are narrower than `width`."""
     return _morph(mask, cv2.MORPH_CLOSE, width)
 
 
 def opened(mask: np.ndarray, width: int) -> np.ndarray:
-    """Without the parts that are narrower than `width`."""
+    """Remove the parts that are narrower than `width`."""
     return _morph(mask, cv2.MORPH_OPEN, width)
 
 
 def share_around(mask: np.ndarray, width: int, border: int = cv2.BORDER_DEFAULT) -> np.ndarray:
-    """How much of the square around each pixel the mask covers."""
+    """Return how much of the square around each pixel the mask covers."""
     return cv2.boxFilter(mask.view(np.uint8), cv2.CV_32F, (width, width), borderType=border)
 
 
 def grown(seeds: np.ndarray, through: np.ndarray, steps: int) -> np.ndarray:
-    """The seeds, and what of `through` they reach in so many steps."""
+    """Return the seeds, and the pixels of `through` that they reach in so many steps."""
     allowed = seeds | through
     for _ in range(steps):
         seeds = dilated(seeds, 3) & allowed
@@ -32,6 +33,7 @@ def grown(seeds: np.ndarray, through: np.ndarray, steps: int) -> np.ndarray:
 
 
 def without_small(mask: np.ndarray, area: float) -> np.ndarray:
+    """Remove the connected regions of fewer than `area` pixels."""
     if not mask.any():
         return mask
     count, labels = cv2.connectedComponents(mask.view(np.uint8))
@@ -39,7 +41,7 @@ def without_small(mask: np.ndarray, area: float) -> np.ndarray:
 
 
 def holding(mask: np.ndarray, seeds: np.ndarray, share: float) -> np.ndarray:
-    """The connected regions of the mask of which the seeds cover more than this share."""
+    """Keep the connected regions of which the seeds cover more than `share`."""
     if not seeds.any():
         return seeds
     count, labels = cv2.connectedComponents(mask.view(np.uint8))
@@ -47,7 +49,7 @@ def holding(mask: np.ndarray, seeds: np.ndarray, share: float) -> np.ndarray:
 
 
 def _areas(labels: np.ndarray, count: int, within: np.ndarray) -> np.ndarray:
-    """How much of each region lies within a mask. It is summed over runs along the rows, which are far fewer."""
+    """Count each region's pixels within a mask. The sum is over runs along the rows, which are far fewer."""
     changes = np.diff(within, axis=1, prepend=False, append=False)
     rows, columns = np.divmod(np.flatnonzero(changes), changes.shape[1])
     starts = columns[::2]

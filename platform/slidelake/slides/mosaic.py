@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
+from typing_extensions import override
 
 from slidelake.slides.layer import Bounds, Cutter, Layer, Size, fine_enough
 from slidelake.slides.pyramid import nearly_whole
@@ -19,6 +20,7 @@ _GAP = 512
 
 
 def arrange(sizes: Sequence[Size]) -> list[Bounds]:
+    """Lay out scenes of these sizes in rows, and return the bounds of each."""
     cells = [(_with_gap(width), _with_gap(height)) for width, height in sizes]
     row_width = 1.5 * math.sqrt(sum(width * height for width, height in cells))
     places = []
@@ -38,12 +40,14 @@ def _with_gap(length: int) -> int:
 
 
 def mosaic_layers(scenes: Sequence[tuple[Bounds, Sequence[Layer]]]) -> list[Layer]:
-    """A layer for each that the largest scene has."""
+    """Make a layer of the whole mosaic for each layer of the largest scene."""
     _, leading = max(scenes, key=lambda scene: scene[0][2] * scene[0][3])
     return [MosaicLayer(scenes, nearly_whole(layer.downsample), reduced=layer.reduced) for layer in leading]
 
 
-class MosaicLayer:
+class MosaicLayer(Layer):
+    """One resolution of several scenes, each read from its own cheapest layer that is fine enough."""
+
     def __init__(self, scenes: Sequence[tuple[Bounds, Sequence[Layer]]], downsample: float, *, reduced: bool) -> None:
         self.downsample = downsample
         self.reduced = reduced
@@ -52,6 +56,7 @@ class MosaicLayer:
             for bounds, layers in scenes
         ]
 
+    @override
     def cutter(self, corners: np.ndarray, side: int) -> Cutter:
         parts = [_Part(bounds, layer, corners, side, self.downsample) for bounds, layer in self._scenes]
 
@@ -84,12 +89,13 @@ class _Part:
         self._cut = layer.cutter(np.maximum(local, 0), own_side)
 
     def paste(self, start: int, squares: np.ndarray, intact: np.ndarray) -> None:
-        """Into `squares`, the first of which has the number `start`."""
-        for own in range(*np.searchsorted(self._numbers, [start, start + len(squares)])):
-            (square,), (whole,) = self._cut(slice(own, own + 1))
+        """Paste the scene's pixels into `squares`, the first of which has the number `start`."""
+        for index in range(*np.searchsorted(self._numbers, [start, start + len(squares)])):
+            (square,), (whole,) = self._cut(slice(index, index + 1))
             if len(square) != self._side:
                 square = cv2.resize(square, (self._side, self._side), interpolation=cv2.INTER_AREA)
-            (left, top), (right, bottom) = self._starts[own], self._stops[own]
-            number = self._numbers[own] - start
+            (left, top) = self._starts[index]
+            (right, bottom) = self._stops[index]
+            number = self._numbers[index] - start
             squares[number, top:bottom, left:right] = square[: bottom - top, : right - left]
             intact[number] &= whole

@@ -19,7 +19,7 @@ UNREAD_FORMATS = {
         (".jp2", "a JPEG 2000 picture", "Convert it to a tiled TIFF with `vips tiffsave --tile --pyramid`"),
     ]
 }
-"""Why each is refused."""
+"""The reason for refusing each format that cannot be read, by its extension."""
 SLIDE_SUFFIXES = {".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs", ".vsi"}
 SLIDE_SUFFIXES |= {".isyntax", ".zarr", *TIFF_SUFFIXES, *UNREAD_FORMATS}
 PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg"}
@@ -48,6 +48,8 @@ _TUMOUR_TYPES = {  # GDC's and cBioPortal's
 
 @dataclass(frozen=True)
 class Barcode:
+    """What a TCGA or CPTAC name says. A field is None where the name does not say it."""
+
     patient: str
     sample_type: str | None = None
     preparation: str | None = None
@@ -55,7 +57,7 @@ class Barcode:
 
 
 def slide_name(file: str | os.PathLike[str]) -> str:
-    """The name in a path to a slide or to its features. Only known extensions go, as `H21-100.A1` is a name."""
+    """Take the name from a path to a slide or its features. Only known extensions go: `H21-100.A1` is a name."""
     name = os.fspath(file).rpartition("/")[2]
     while True:
         stem, _, suffix = name.rpartition(".")
@@ -65,6 +67,7 @@ def slide_name(file: str | os.PathLike[str]) -> str:
 
 
 def parse_barcode(name: str) -> Barcode | None:
+    """Read a name that starts with a TCGA or CPTAC identifier. Any other name gives None."""
     name = name.upper()
     if tcga := _TCGA.match(name):
         return Barcode(
@@ -79,7 +82,7 @@ def parse_barcode(name: str) -> Barcode | None:
 
 
 def read_sample_type(text: str) -> str | None:
-    """The sample type in words such as GDC's `Solid Tissue Normal` or TCIA's `tumor_tissue`, if they give one.
+    """Read the sample type in words such as GDC's `Solid Tissue Normal` or TCIA's `tumor_tissue`, if they give one.
 
     Words that say more of a tumour, such as `liver metastasis` or `tumor margin`, are kept.
     """

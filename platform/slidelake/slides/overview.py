@@ -21,21 +21,25 @@ Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 @dataclass(frozen=True)
 class Overview:
+    """An RGB picture of the scanned area, whose top left is at `origin` in level-0 pixels."""
+
     pixels: np.ndarray
     unreadable: np.ndarray
     origin: tuple[int, int]
     downsample: float
 
     def locate(self, level0: np.ndarray) -> np.ndarray:
-        """Level-0 (x, y) positions in the picture's pixels."""
+        """Convert level-0 (x, y) positions to the picture's pixels."""
         located = np.rint((level0 - self.origin) / self.downsample).astype(np.int64)
         return np.clip(located, 0, self.pixels.shape[1::-1])
 
 
 def read_overview(slide: Slide, mpp: float, mapper: Mapper = map, *, at_mpp: float = OVERVIEW_MPP) -> Overview:
+    """Read a slide of `mpp` µm/px at `at_mpp`, block by block. What cannot be decoded is white, and is marked."""
     left, top, width, height = slide.bounds
     downsample = max(1.0, at_mpp / mpp)
-    across, down = math.ceil(width / downsample), math.ceil(height / downsample)
+    across = math.ceil(width / downsample)
+    down = math.ceil(height / downsample)
     if across * down > _MAX_PIXELS:
         size = f"{width * mpp / 1000:.0f} × {height * mpp / 1000:.0f} mm"
         raise SlideError(f"at {mpp:.4g} µm/px it would measure {size}. Correct its scale in a manifest")

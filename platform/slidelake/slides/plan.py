@@ -1,33 +1,35 @@
-"""Choosing a slide's patches, in micrometres, and reading them."""
+"""Choosing a slide's patches, in micrometres, reading them, and drawing what was chosen."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import NewType
 
 import cv2
 import numpy as np
 from PIL import Image
 
 from slidelake.errors import SlideError
-from slidelake.slides.layer import Layer
+from slidelake.slides.layer import UNREADABLE, Layer
 from slidelake.slides.overview import Mapper, Overview, read_overview
 from slidelake.slides.quality import Survey, measure_sharpness, survey
 from slidelake.slides.recipe import Tiling
 from slidelake.slides.slide import Slide
 from slidelake.slides.tissue import segment
 
-SlidePixels = NewType("SlidePixels", int)
-
 MAX_PATCHES = 5_000_000
 _MAX_ENLARGEMENT = 1.5
 _OPTICAL_LIMIT_MPP = 0.6  # a scanner's lens passes little that is finer
 _MAX_INK = 0.1
 _CHUNK_BYTES = 6 << 20
+_SMALLEST_PX = 1000
+_LARGEST_PX = 3000
+_TISSUE_COLOUR = (0, 170, 0)
+_INK_COLOUR = (255, 170, 0)
+_PATCH_COLOUR = (20, 20, 20)
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive patches as they are stored, not yet resized, less those counted here."""
+    """Consecutive patches as they are stored, not yet resized, and the counts of those that were left out."""
 
     corners: np.ndarray
     pixels: np.ndarray
@@ -39,29 +41,30 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Plan:
+    """The patches that a tiling keeps of one slide, and the layer to read them from."""
+
     tiling: Tiling
-    corners: np.ndarray
-    """Level-0 (x, y) of each patch's top left, row by row."""
-    extent: SlidePixels
+    corners: np.ndarray  # Level-0 (x, y) of each patch's top left, row by row.
+    extent: int  # The side of a patch, in level-0 pixels.
     layer: Layer
     overview: Overview
-    tissue: np.ndarray
-    """The overview's pixels that the recipe takes for tissue."""
+    tissue: np.ndarray  # The overview's pixels that the recipe takes for tissue.
     ink: np.ndarray
-    tissue_shares: np.ndarray
-    """Of each patch, by the default filter."""
+    tissue_shares: np.ndarray  # Each patch's share of tissue, by the default filter.
     survey: Survey
 
     @property
     def side(self) -> int:
+        """The side of a patch, in pixels of the layer."""
         return round(self.extent / self.layer.downsample)
 
     def sampled(self, count: int) -> "Plan":
-        """With at most so many of its patches, evenly spread."""
+        """Return the plan with at most `count` of its patches, evenly spread."""
         step = max(1, math.ceil(len(self.corners) / count))
         return replace(self, corners=self.corners[::step], tissue_shares=self.tissue_shares[::step])
 
     def runs(self) -> list[slice]:
+        """Divide the patches into runs of a few megabytes, each of which is read as one chunk."""
         length = max(1, _CHUNK_BYTES // (3 * self.side**2))
         return [slice(start, start + length) for start in range(0, len(self.corners), length)]
 
@@ -74,7 +77,9 @@ class PatchReader:
         self._cut = plan.layer.cutter(plan.corners, plan.side)
 
     def __call__(self, run: slice) -> Chunk:
-        tiling, (pixels, intact) = self._plan.tiling, self._cut(run)
+        """Read one run, leaving out the patches that are damaged or have too few edges."""
+        tiling = self._plan.tiling
+        pixels, intact = self._cut(run)
         keep = intact
         if tiling.min_edges:
             keep = intact & [_edge_share(patch, tiling.patch_px) >= tiling.min_edges for patch in pixels]
@@ -90,6 +95,7 @@ class PatchReader:
 
 
 def plan_patches(slide: Slide, mpp: float, tiling: Tiling, mapper: Mapper = map) -> Plan:
+    """Find the tissue of a slide at `mpp` µm/px, and lay patches over it. `mapper` may read in threads."""
     if mpp > tiling.mpp * _MAX_ENLARGEMENT:
         raise SlideError(
             f"at {mpp:.4g} µm/px it is too coarse for patches at {tiling.mpp:.4g}. "
@@ -99,30 +105,31 @@ def plan_patches(slide: Slide, mpp: float, tiling: Tiling, mapper: Mapper = map)
     layer = _choose_layer(slide, mpp, tiling.mpp)
     # Whole pixels of a layer that is reduced by a power of two, so that no patch starts between two of them.
     unit = 2 ** round(math.log2(layer.downsample))
-    extent = SlidePixels(unit * round(tiling.patch_px * tiling.mpp / mpp / unit))
+    extent = unit * round(tiling.patch_px * tiling.mpp / mpp / unit)
     corners = _grid(slide, extent, stride=unit * max(1, round(extent * (1 - tiling.overlap) / unit)))
     # A level's downsample may be 3.9998: name the level-0 pixel at which the level's pixel really starts.
     corners = np.rint(np.rint(corners / layer.downsample) * layer.downsample).astype(np.int64)
     overview = read_overview(slide, mpp, mapper)
-    found = segment(overview.pixels, tiling)
+    masks = segment(overview.pixels, tiling)
     # What cannot be read may be tissue: it stays in the plan, so that it is counted as lost.
-    keep = _mask_share(found.kept | overview.unreadable, overview, corners, extent) >= tiling.min_tissue
-    if tiling.tissue == "stained" and found.ink.any():
-        keep &= _mask_share(found.ink, overview, corners, extent) <= _MAX_INK
+    keep = _mask_share(masks.kept | overview.unreadable, overview, corners, extent) >= tiling.min_tissue
+    if tiling.tissue == "stained" and masks.ink.any():
+        keep &= _mask_share(masks.ink, overview, corners, extent) <= _MAX_INK
     corners = corners[keep]
-    shares = _mask_share(found.stained, overview, corners, extent).astype(np.float32)
-    surveyed = survey(found, mpp * overview.downsample)
-    return Plan(tiling, corners, extent, layer, overview, found.kept, found.ink, shares, surveyed)
+    shares = _mask_share(masks.stained, overview, corners, extent).astype(np.float32)
+    surveyed = survey(masks, mpp * overview.downsample)
+    return Plan(tiling, corners, extent, layer, overview, masks.kept, masks.ink, shares, surveyed)
 
 
 def _choose_layer(slide: Slide, mpp: float, patch_mpp: float) -> Layer:
-    """A reduced decode aliases sharp detail, which encoders notice. It may skip only what is blurred anyway."""
+    """Choose the cheapest layer. A reduced decode aliases sharp detail, so it may skip only what is blurred anyway."""
     coarsest = max(_OPTICAL_LIMIT_MPP, 0.55 * patch_mpp)
-    return next(it for it in slide.layers_for(patch_mpp / mpp) if not it.reduced or it.downsample * mpp <= coarsest)
+    layers = slide.layers_for(patch_mpp / mpp)
+    return next(layer for layer in layers if not layer.reduced or layer.downsample * mpp <= coarsest)
 
 
 def _grid(slide: Slide, extent: int, *, stride: int) -> np.ndarray:
-    """Each scene has a grid of its own, so that no patch straddles two."""
+    """Return the corners of a grid over each scene, so that no patch straddles two."""
     grids = [
         (np.arange(left, left + width - extent + 1, stride), np.arange(top, top + height - extent + 1, stride))
         for _, (left, top, width, height) in slide.scenes
@@ -133,16 +140,34 @@ def _grid(slide: Slide, extent: int, *, stride: int) -> np.ndarray:
 
 
 def _mask_share(mask: np.ndarray, overview: Overview, corners: np.ndarray, extent: int) -> np.ndarray:
-    """How much of each patch the mask covers."""
+    """Return how much of each patch the mask covers."""
     sums = cv2.integral(mask.view(np.uint8))
     low = np.minimum(overview.locate(corners), np.array(mask.shape[::-1]) - 1)
     high = np.maximum(overview.locate(corners + extent), low + 1)
-    (left, top), (right, bottom) = low.T, high.T
+    (left, top) = low.T
+    (right, bottom) = high.T
     covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
     return covered / (high - low).prod(axis=1)
 
 
 def _edge_share(patch: np.ndarray, patch_px: int) -> float:
-    """El Nahhas et al. (2025) take a patch with few Canny edges for background."""
+    """Return the share of Canny edges. El Nahhas et al. (2025) take a patch with few for background."""
     luma = Image.fromarray(cv2.cvtColor(patch, cv2.COLOR_RGB2GRAY)).resize((patch_px, patch_px))
     return np.count_nonzero(cv2.Canny(np.asarray(luma), 40, 100)) / patch_px**2
+
+
+def draw_plan(plan: Plan, kept: np.ndarray) -> Image.Image:
+    """Draw the slide with tissue outlined in green, ink in orange, and a square at each of the `kept` corners."""
+    overview = plan.overview
+    longest = max(plan.tissue.shape)
+    zoom = float(np.clip(longest, _SMALLEST_PX, _LARGEST_PX)) / longest
+    pixels = overview.pixels.copy()
+    pixels[overview.unreadable] = UNREADABLE
+    canvas = cv2.resize(pixels, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_AREA)
+    squares = (np.stack([kept, kept + plan.extent], axis=1) - overview.origin) * zoom / overview.downsample
+    for top_left, bottom_right in np.rint(squares).astype(int).tolist():
+        cv2.rectangle(canvas, top_left, bottom_right, _PATCH_COLOUR)
+    for mask, colour in [(plan.tissue, _TISSUE_COLOUR), (plan.ink, _INK_COLOUR)]:
+        zoomed = cv2.resize(mask.view(np.uint8), canvas.shape[1::-1], interpolation=cv2.INTER_NEAREST)
+        cv2.drawContours(canvas, cv2.findContours(zoomed, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0], -1, colour, 2)
+    return Image.fromarray(canvas)

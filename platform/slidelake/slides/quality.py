@@ -17,7 +17,7 @@ _NOISE = 1.0  # grey levels by which neighbours differ however blurred they are
 
 @dataclass(frozen=True)
 class SlideQuality:
-    """The fields are columns of `embedded`."""
+    """The measurements of one slide. The fields are columns of `embedded`."""
 
     filter_version: int
     tissue_mm2: float
@@ -37,18 +37,19 @@ class Survey:
     colour: tuple[int, int, int] | None
 
     def with_patches(self, tissue: np.ndarray, sharpness: np.ndarray) -> SlideQuality:
-        """Each patch counts towards the blur by its share of tissue."""
+        """Add the blur, which is the share of blurred patches, each weighted by its share of tissue."""
         blur = round(float(np.average(sharpness < BLURRED, weights=tissue)), 4) if tissue.any() else None
         return SlideQuality(FILTER_VERSION, self.tissue_mm2, self.ink_mm2, blur, *(self.colour or (None, None, None)))
 
 
-def survey(found: Segmentation, overview_mpp: float) -> Survey:
-    tissue, ink = (round(np.count_nonzero(mask) * (overview_mpp / 1000) ** 2, 4) for mask in (found.stained, found.ink))
-    return Survey(tissue, ink, found.colour)
+def survey(masks: Segmentation, overview_mpp: float) -> Survey:
+    """Measure the areas of tissue and ink in an overview's masks."""
+    tissue, ink = (round(np.count_nonzero(mask) * (overview_mpp / 1000) ** 2, 4) for mask in (masks.stained, masks.ink))
+    return Survey(tissue, ink, masks.colour)
 
 
 def measure_sharpness(patches: np.ndarray, patch_px: int) -> np.ndarray:
-    """How much green changes from one pixel to the next, over how much it changes in eight: root mean squares.
+    """Measure how much green changes from one pixel to the next, over how much in eight, as root mean squares.
 
     A smooth ramp gives 1/8 and noise 1, whatever the strength of the stain. It is measured at the recipe's scale, and
     along a few rows only, to be quick. `patches` are uint8 RGB (n, side, side, 3).

@@ -24,11 +24,14 @@ class Tiling(Settings):
 
 
 class Recipe(Tiling):
+    """How patches are chosen and read, and how their colours are normalised."""
+
     brightness: bool = False
     stain: Literal["none", "macenko", "macenko-slide"] = "none"
 
     @property
     def tiling(self) -> Tiling:
+        """The part of the recipe that decides which pixels are read."""
         return Tiling(**self.model_dump(include=set(Tiling.model_fields)))
 
 
@@ -49,7 +52,7 @@ RecipeChoice = str | Mapping[str, Any]
 
 
 def choose_recipe(choice: RecipeChoice | None, defaults: Mapping[str, Any]) -> Recipe:
-    """A recipe from text such as `hrd-paper,overlap=0.5`, or from a mapping with an optional `preset`."""
+    """Make a recipe from text such as `hrd-paper,overlap=0.5`, or from a mapping with an optional `preset`."""
     if isinstance(choice, str):
         pairs = (part.rpartition("=") for part in choice.split(",") if part.strip())
         choice = {key.strip() or "preset": value.strip() for key, _, value in pairs}

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from slidelake.errors import SlideError
 
-FINEST_MPP, COARSEST_MPP = 0.05, 10.0
-"""What a user may give."""
+FINEST_MPP = 0.05  # these two are the limits of what a user may give
+COARSEST_MPP = 10.0
 # Oil scans at 100× state about 0.1. A file that states less is more likely a 20× or 40× scan, off by a factor of ten.
 _FINEST_STATED_MPP = 0.08
 _FAR_FROM_COHORT = 3.0  # 20× and 40× scans, which cohorts often mix, are nearer
@@ -19,6 +19,7 @@ Stated = tuple[float, float] | None
 
 
 def believe(stated: Stated) -> float:
+    """Return the µm/px that a file states, or refuse the slide if that is missing or implausible."""
     if stated is None:
         raise SlideError(f"it does not state its scale. {_REMEDY}")
     across, down = stated
@@ -35,30 +36,32 @@ def believe(stated: Stated) -> float:
 
 
 def is_overview(stated: Stated) -> bool:
-    """Coarse, but too fine to be a screen's or a printer's resolution: a true scale, which --mpp must not replace."""
+    """Say whether a scale is too coarse for patches but too fine for a screen's, and so is true. --mpp leaves it."""
     return stated is not None and COARSEST_MPP < stated[0] < _FINEST_SCREEN_MPP
 
 
 def is_believable(stated: Stated) -> bool:
+    """Say whether a scanner could have the stated scale."""
     return stated is not None and _FINEST_STATED_MPP <= stated[0] <= COARSEST_MPP
 
 
 def stated_or(stated: Stated, tagged: Stated) -> Stated:
-    """A format's own statement of the scale or, where that is wanting, plausible TIFF resolution tags."""
-    wanting = not is_believable(stated) and not is_overview(stated)
-    return tagged if wanting and is_believable(tagged) else stated
+    """Return a format's own statement of the scale or, where that is unusable, plausible TIFF resolution tags."""
+    unusable = not is_believable(stated) and not is_overview(stated)
+    return tagged if unusable and is_believable(tagged) else stated
 
 
 def in_microns(length: float, unit: str) -> float:
-    """0 if the unit is no length, such as `pixel`."""
+    """Convert a length to µm. It is 0 if the unit is not a length, such as `pixel`."""
     return length * _MICRONS_PER_UNIT.get(unit, 0.0)
 
 
 def as_stated(across: float | None, down: float | None) -> Stated:
+    """Pair a file's µm/px across and down. With only the first, pixels are taken to be square."""
     return (across, down or across) if across else None
 
 
 def far_from_others(mpps: Mapping[str, float]) -> tuple[float, list[str]]:
-    """The usual scale of some slides, and those that are far from it."""
+    """Return the usual scale of some slides, and the slides that are far from it."""
     usual = statistics.median_low(mpps.values())
     return usual, [slide for slide, mpp in mpps.items() if max(mpp / usual, usual / mpp) > _FAR_FROM_COHORT]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from slidelake.errors import some
-from slidelake.slides import choice, glass, icc, mosaic, samples
+from slidelake.slides import choice, colour, mosaic, samples
 from slidelake.slides.image import Image
 from slidelake.slides.layer import Bounds, Layer, fine_enough
 from slidelake.slides.names import PICTURE_SUFFIXES
@@ -17,46 +17,47 @@ from slidelake.slides.scale import Stated
 
 
 class Scene(NamedTuple):
+    """One scanned region of a slide, and where it lies in the slide's coordinates."""
+
     name: str
     bounds: Bounds
 
 
 @dataclass(frozen=True)
 class Slide:
+    """An open slide. Its sizes and bounds are in level-0 pixels."""
+
     width: int
     height: int
-    bounds: Bounds
-    """The scanned area."""
+    bounds: Bounds  # The scanned area.
     stated_mpp: Stated
     layers: list[Layer]
     scenes: list[Scene]
     icc_profile: Callable[[], bytes | None]
-    notes: list[str]
-    """What was chosen, left out or corrected. A file with one plain image has none."""
-    is_plain: bool
-    """Whether its pixels are just the first plane of the file's first image, read as they are tagged."""
+    notes: list[str]  # What was chosen, left out or corrected. A file with one plain image has none.
+    is_plain: bool  # Whether its pixels are just the first plane of the file's first image, read as they are tagged.
 
     def layers_for(self, downsample: float) -> list[Layer]:
-        """The layers fine enough for `downsample`, cheapest first."""
+        """List the layers that are fine enough for `downsample`, cheapest first."""
         return fine_enough(self.layers, downsample)
 
     def in_srgb(self) -> Self:
-        """With the file's ICC profile applied. A file that has none is taken to be sRGB already."""
+        """Return the slide with the file's ICC profile applied. A file that has none is taken to be sRGB."""
         if not (profile := self.icc_profile()):
             return self
-        transform = icc.to_srgb(profile)
-        return replace(self, layers=[icc.SrgbLayer(layer, transform) for layer in self.layers])
+        transform = colour.to_srgb(profile)
+        return replace(self, layers=[colour.SrgbLayer(layer, transform) for layer in self.layers])
 
 
 @contextmanager
-def open_slide(path: Path, *, warily: bool = False) -> Iterator[Slide]:
-    """`warily` is for a file never seen before: it takes longer, and refuses what would crash or mislead us."""
+def open_slide(path: Path, *, verify: bool = False) -> Iterator[Slide]:
+    """Open a slide. Give `verify` for a new file: that takes longer, and refuses what would crash or mislead us."""
     with ExitStack() as resources:
         with refusing():
-            slide = _assemble(open_images(path, resources, warily=warily))
-            if warily and path.suffix.lower() not in PICTURE_SUFFIXES:  # a picture would have to be read whole
+            slide = _assemble(open_images(path, resources, verify=verify))
+            if verify and path.suffix.lower() not in PICTURE_SUFFIXES:  # a picture would have to be read whole
                 largest = max(slide.scenes, key=lambda scene: scene.bounds[2] * scene.bounds[3])
-                glass.require_white_glass(slide.layers, largest.bounds)
+                samples.require_white_glass(slide.layers, largest.bounds)
         yield slide
 
 

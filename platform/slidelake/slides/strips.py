@@ -16,13 +16,15 @@ _WHITE = (255, 255, 255)
 
 
 class Strip(NamedTuple):
+    """The decoded pixels of one strip, as (height, width, 3)."""
+
     pixels: np.ndarray
     damaged: np.ndarray | None = None
     """For each column of pixels, whether its tile could not be decoded. None if all could."""
 
 
 class Strips(Protocol):
-    """Safe from any thread."""
+    """A source of one level's strips, which any thread may read."""
 
     page_size: Size
     tile_size: Size
@@ -30,15 +32,14 @@ class Strips(Protocol):
     tiles_per_strip: int
 
     def read(self, row: int, columns: Sequence[int]) -> Strip:
-        """The strip that holds the tiles in these columns. Its other tiles are not read, and their pixels are noise."""
+        """Read the strip that holds the tiles in these columns. The pixels of its other tiles are undefined."""
 
 
 class Substitutes(NamedTuple):
     """Tiles whose pixels come from elsewhere."""
 
     tiles: Collection[int]
-    make: Callable[[int], np.ndarray | None]
-    """A tile at any scale, or None if it cannot be made."""
+    make: Callable[[int], np.ndarray | None]  # A tile at any scale, or None if it cannot be made.
 
 
 class StripReader:
@@ -54,6 +55,7 @@ class StripReader:
         self.strip_size = (self.tiles_per_strip * self.tile_size[0], self.tile_size[1])
 
     def read(self, row: int, columns: Sequence[int]) -> Strip:
+        """Decode the tiles in these columns: in one call if the codec can, and otherwise one by one."""
         width, height = self.tile_size
         indices = [row * self._page.columns + column for column in columns]
         places = [column % self.tiles_per_strip for column in columns]
@@ -72,7 +74,7 @@ class StripReader:
         return Strip(pixels.reshape(height, -1, 3), damaged.repeat(width) if damaged.any() else None)
 
     def _decode_many(self, indices: list[int]) -> np.ndarray | None:
-        """(tiles, height, width, 3), or None if any of them is damaged, missing or coded unlike the others."""
+        """Return (tiles, height, width, 3), or None if any tile is damaged, missing or coded unlike the others."""
         assert self._decoder.many
         if self._substitutes and any(index in self._substitutes.tiles for index in indices):
             return None
@@ -103,12 +105,12 @@ class BlockReader:
     tiles_per_strip = 1
 
     def __init__(self, read_block: Callable[[int, int, int, int], np.ndarray], size: Size, block: Size) -> None:
-        """`read_block` takes left, top, width and height, which lie within the level."""
-        self._read_block = read_block
+        self._read_block = read_block  # takes left, top, width and height, which lie within the level
         self.page_size = size
         self.tile_size = self.strip_size = block
 
     def read(self, row: int, columns: Sequence[int]) -> Strip:
+        """Read one block, and mark it as damaged if the library fails."""
         left = columns[0] * self.tile_size[0]
         top = row * self.tile_size[1]
         width = min(self.tile_size[0], self.page_size[0] - left)

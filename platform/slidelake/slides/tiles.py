@@ -4,19 +4,23 @@ import threading
 from collections.abc import Iterator
 
 import numpy as np
+from typing_extensions import override
 
-from slidelake.slides.layer import Cutter
+from slidelake.slides.layer import Cutter, Layer
 from slidelake.slides.strips import Strip, Strips
 
 _LOCKS = 1024
 
 
-class TileLayer:
+class TileLayer(Layer):
+    """A layer that is read from strips of stored tiles. What lies beyond its edge is white."""
+
     def __init__(self, strips: Strips, downsample: float, *, reduced: bool = False) -> None:
         self.downsample = downsample
         self.reduced = reduced
         self._strips = strips
 
+    @override
     def cutter(self, corners: np.ndarray, side: int) -> Cutter:
         origins = np.rint(corners / self.downsample).astype(np.int64)
         cache = _StripCache(self._strips, origins, side)
@@ -39,10 +43,12 @@ class TileLayer:
         return cut
 
     def _overlaps(self, start: int, side: int, *, axis: int) -> Iterator[tuple[int, slice, slice]]:
-        """Along one axis: each strip that a square meets, and the shared span in the strip and in the square."""
-        step, stop = self._strips.strip_size[axis], min(start + side, self._strips.page_size[axis])
+        """Yield each strip that a square meets along one axis, and the shared span in the strip and in the square."""
+        step = self._strips.strip_size[axis]
+        stop = min(start + side, self._strips.page_size[axis])
         for edge in range(start - start % step, stop if start < stop else 0, step):
-            low, high = max(start, edge), min(stop, edge + step)
+            low = max(start, edge)
+            high = min(stop, edge + step)
             yield edge // step, slice(low - edge, high - edge), slice(low - start, high - start)
 
 
@@ -72,7 +78,7 @@ class _StripCache:
 
 
 def _count_squares(origins: np.ndarray, side: int, cell: tuple[int, int], page: tuple[int, int]) -> np.ndarray:
-    """How many squares meet each cell of a grid over the page."""
+    """Count the squares that meet each cell of a grid over the page."""
     origins = origins[(origins < page).all(axis=1)]
     left, top = (origins // cell).T
     right, bottom = ((np.minimum(origins + side, page) - 1) // cell + 1).T

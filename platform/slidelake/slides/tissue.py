@@ -8,17 +8,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from slidelake.slides import masks
-from slidelake.slides.appearance import (
-    CELLS_PER_MM2,
-    DENSE,
-    TINTED,
-    Appearance,
-    cells,
-    measure_appearance,
-    sample,
-    to_pixels,
-)
+from slidelake.slides import appearance, masks
+from slidelake.slides.appearance import CELLS_PER_MM2, DENSE, TINTED, Appearance, cells, sample
 from slidelake.slides.ink import find_ink
 from slidelake.slides.overview import OVERVIEW_MPP
 from slidelake.slides.recipe import Tiling
@@ -27,7 +18,8 @@ FILTER_VERSION = 2
 
 _PIXELS_PER_MM2 = (1000 / OVERVIEW_MPP) ** 2
 # Saturation runs from 0 to 255. Glass lies below the floor; no stained tissue is wholly below the ceiling.
-_SATURATION_FLOOR, _SATURATION_CEILING = 10, 50
+_SATURATION_FLOOR = 10
+_SATURATION_CEILING = 50
 _BLACK = 20
 _SOLID = 0.3  # optical density
 _FAT_CELL_UM = 150
@@ -37,31 +29,29 @@ _EDGE_UM = 240  # the lines and the glue of a coverslip's edge
 
 @dataclass(frozen=True)
 class Segmentation:
-    """Masks of the overview's size."""
+    """Where the tissue and the ink are, as masks of the overview's size."""
 
-    kept: np.ndarray
-    """What the recipe's filter takes for tissue."""
-    stained: np.ndarray
-    """What the default filter takes for tissue, by which slides are measured whatever their recipe."""
+    kept: np.ndarray  # What the recipe's filter takes for tissue.
+    stained: np.ndarray  # What the default filter takes for tissue, by which slides are measured whatever their recipe.
     ink: np.ndarray
-    colour: tuple[int, int, int] | None
-    """The median RGB of the stained tissue, as if the glass were white."""
+    colour: tuple[int, int, int] | None  # The median RGB of the stained tissue, as if the glass were white.
 
 
 def segment(overview: np.ndarray, tiling: Tiling) -> Segmentation:
-    look = measure_appearance(overview)
+    """Find the tissue and the ink in an overview."""
+    look = appearance.measure_appearance(overview)
     ink = find_ink(look)
     tissue = _tidy(_stained_tissue(look, ink) & ~ink, tiling, CELLS_PER_MM2) & ~ink
     if ink.any():  # a sliver that runs along a stroke is its fringe
         tissue = masks.holding(tissue, ~masks.dilated(ink, 9), 0.2)
-    kept = stained = to_pixels(tissue, overview.shape)
+    kept = stained = appearance.to_pixels(tissue, overview.shape)
     if tiling.tissue == "otsu":
         kept = _tidy(_otsu_tissue(overview), tiling, _PIXELS_PER_MM2)
     elif tiling.tissue == "none":
         kept = np.ones_like(stained)
     solid = tissue & (look.density > TINTED)  # or a fatty slide would seem faded
     colour = look.median_colour(solid if solid.any() else tissue)
-    return Segmentation(kept, stained, to_pixels(ink, overview.shape), colour)
+    return Segmentation(kept, stained, appearance.to_pixels(ink, overview.shape), colour)
 
 
 def _stained_tissue(look: Appearance, ink: np.ndarray) -> np.ndarray:
@@ -87,7 +77,7 @@ def _stained_tissue(look: Appearance, ink: np.ndarray) -> np.ndarray:
 
 
 def _spill(look: Appearance) -> np.ndarray:
-    """Cells beside solid tissue that are mostly glass. The lens and JPEG spill a little of its colour onto them."""
+    """Find the cells beside solid tissue that are mostly glass, but take some colour from the lens and JPEG."""
     densest = cv2.dilate(look.density, np.ones((3, 3), np.uint8))
     return (densest > _SOLID) & (look.density < 0.2 * densest)
 
@@ -98,7 +88,7 @@ def _has_eosin(look: Appearance, stained: np.ndarray) -> bool:
 
 
 def _pale_tissue(look: Appearance, stained: np.ndarray, clear: np.ndarray) -> np.ndarray:
-    """Fields of fine texture, in which there is too little stain for colour to tell: fat, lung, a weak counterstain."""
+    """Find fields of fine texture with too little stain for colour to tell: fat, lung, a weak counterstain."""
     width = cells(_FAT_CELL_UM)
     textured = clear & (look.detail > min(2.0, max(0.5, 2.5 * look.noise))) & (look.grain > 15)
     textured &= _mean(look.green, 5) > 0.003
@@ -113,14 +103,14 @@ def _pale_tissue(look: Appearance, stained: np.ndarray, clear: np.ndarray) -> np
 
 
 def _soft_tissue(look: Appearance, clear: np.ndarray) -> np.ndarray:
-    """Wide areas with only coarse texture, or with a solid stain. Tissue that is even or out of focus is kept."""
+    """Find wide areas with only coarse texture or a solid stain, so that even or blurred tissue is kept."""
     soft = (look.density > TINTED) & (look.coarse_detail > np.maximum(1, 4 * look.density))
     soft |= look.density > _SOLID
     return soft & masks.opened(masks.closed(soft, 5) & clear, 2 * cells(_EDGE_UM) + 1)
 
 
 def _otsu_tissue(overview: np.ndarray) -> np.ndarray:
-    """Otsu's threshold on median-filtered saturation, as PathoHR applies CLAM's method."""
+    """Apply Otsu's threshold to median-filtered saturation, as PathoHR applies CLAM's method."""
     _, saturation, value = cv2.split(cv2.cvtColor(overview, cv2.COLOR_RGB2HSV))
     saturation = cv2.medianBlur(saturation * (value > _BLACK), 7)  # noise makes black look saturated
     threshold, _ = cv2.threshold(saturation, 0, 255, cv2.THRESH_OTSU)

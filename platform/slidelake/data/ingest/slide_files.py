@@ -58,7 +58,7 @@ def _measure(uri: str, old: SlideRow) -> tuple[SlideRow, scale.Stated]:
         return file | {key: old[key] for key in ("width", "height", "how_read", "digest", "whole_digest")}, stated
     from slidelake.slides.slide import open_slide  # OpenSlide and OpenCV take a moment to import
 
-    with remote.local_copy(uri) as path, open_slide(path, warily=True) as slide:
+    with remote.local_copy(uri) as path, open_slide(path, verify=True) as slide:
         whole = files.whole_digest(path) if remote.is_remote(uri) else None  # so as not to download it again
         file |= {"digest": files.content_digest(path), "whole_digest": (untouched and old["whole_digest"]) or whole}
         file |= {"width": slide.width, "height": slide.height, "how_read": "; ".join(slide.notes)}

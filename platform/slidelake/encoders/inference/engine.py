@@ -11,8 +11,7 @@ from torch import Tensor
 
 from slidelake._util.devices import upload
 from slidelake.encoders.extractor import Extractor
-from slidelake.encoders.inference.clock import DeviceClock
-from slidelake.encoders.inference.feed import Reading, feed
+from slidelake.encoders.inference.feed import DeviceClock, Reading, feed
 from slidelake.encoders.inference.job import Job, Outcome
 from slidelake.encoders.inference.runner import Runner, Tuning
 from slidelake.errors import SlideError
@@ -23,6 +22,8 @@ Advance = Callable[[Job, float, int], None]
 
 
 class Engine:
+    """Embeds slides with some extractors on one device. `weights` are by digest, and `threads` decode meanwhile."""
+
     def __init__(
         self,
         extractors: Iterable[Extractor],
@@ -32,54 +33,53 @@ class Engine:
         threads: int,
         tuning: Tuning | None = None,
     ) -> None:
-        """`weights` are by digest. `threads` decode while the device works."""
-        self.runners = {it.name: Runner(it, weights[it.weights_digest], device, tuning) for it in extractors}
-        self._device, self._threads = device, threads
-        keep_freed_memory()
+        self.runners = {
+            extractor.name: Runner(extractor, weights[extractor.weights_digest], device, tuning)
+            for extractor in extractors
+        }
+        self._device = device
+        self._threads = threads
+        _keep_freed_memory()
 
     def embed(self, jobs: Iterable[Job], advance: Advance = lambda *_: None) -> Iterator[Outcome]:
-        """One outcome per job, in order."""
-        return _embed(jobs, self.runners, self._device, self._threads, advance)
+        """Yield one outcome per job, in order."""
+        batchers = {name: _Batcher(runner) for name, runner in self.runners.items()}
+        recipes = {name: runner.extractor.recipe for name, runner in self.runners.items()}
+        clock = DeviceClock(self._device)
+        read: deque[Reading] = deque()
+        for reading, future in feed(jobs, recipes, threads=self._threads, pin=self._device.type == "cuda"):
+            job = reading.outcome.job
+            error = future and future.exception()
+            reading.waiting.append(clock.lap())
+            for name in batchers.keys() - job.extractors:
+                batchers[name].drain()  # or a finished slide would wait on a batch that never fills
+            if future is None:
+                reading.resources.close()
+                read.append(reading)
+            elif error:
+                reading.fail(error)  # type: ignore[arg-type]
+            elif not reading.outcome.failure:
+                chunk, pixels = future.result()
+                _count(reading, chunk)
+                if len(pixels):
+                    patches = upload(pixels, self._device).permute(0, 3, 1, 2)
+                    for name in job.extractors:
+                        batchers[name].add(reading, patches)
+                advance(job, (len(pixels) + chunk.unreadable + chunk.background) / reading.planned, len(pixels))
+            reading.working.append(clock.lap())
+            while read and not read[0].pending:
+                yield _finish(read.popleft())
+        for batcher in batchers.values():
+            batcher.drain()
+        yield from map(_finish, read)
 
 
-def _embed(
-    jobs: Iterable[Job], runners: Mapping[str, Runner], device: torch.device, threads: int, advance: Advance
-) -> Iterator[Outcome]:
-    lanes = {name: _Lane(runner) for name, runner in runners.items()}
-    recipes = {name: runner.extractor.recipe for name, runner in runners.items()}
-    clock = DeviceClock(device)
-    read: deque[Reading] = deque()
-    for reading, future in feed(jobs, recipes, threads=threads, pin=device.type == "cuda"):
-        job, error = reading.outcome.job, future and future.exception()
-        reading.waiting.append(clock.lap())
-        for name in lanes.keys() - job.extractors:
-            lanes[name].drain()  # or a finished slide would wait on a batch that never fills
-        if future is None:
-            reading.resources.close()
-            read.append(reading)
-        elif error:
-            reading.fail(error)  # type: ignore[arg-type]
-        elif not reading.outcome.failure:
-            chunk, pixels = future.result()
-            _count(reading, chunk)
-            if len(pixels):
-                patches = upload(pixels, device).permute(0, 3, 1, 2)
-                for name in job.extractors:
-                    lanes[name].add(reading, patches)
-            advance(job, (len(pixels) + chunk.unreadable + chunk.background) / reading.planned, len(pixels))
-        reading.working.append(clock.lap())
-        while read and not read[0].owed:
-            yield _finish(read.popleft())
-    for lane in lanes.values():
-        lane.drain()
-    yield from map(_finish, read)
-
-
-class _Lane:
+class _Batcher:
     """Packs one extractor's patches into batches, and keeps one on the device while the next is made."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._name = runner, runner.extractor.name
+        self._runner = runner
+        self._name = runner.extractor.name
         self._waiting: list[Tensor] = []
         self._running: deque[Callable[[], np.ndarray]] = deque()
         self._owners: deque[tuple[Reading, int]] = deque()
@@ -87,7 +87,7 @@ class _Lane:
     def add(self, reading: Reading, patches: Tensor) -> None:
         self._waiting.append(self._runner.prepare(patches, reading.colours[self._name]))
         self._owners.append((reading, len(patches)))
-        reading.owed += len(patches)
+        reading.pending += len(patches)
         size = self._runner.batch_size
         if sum(map(len, self._waiting)) >= size:
             batches = list(torch.cat(self._waiting).split(size))
@@ -107,12 +107,13 @@ class _Lane:
             vectors = self._running.popleft()()
             while len(vectors):
                 reading, count = self._owners.popleft()
-                own, vectors = vectors[:count], vectors[count:]
-                if len(own) < count:
-                    self._owners.appendleft((reading, count - len(own)))
-                reading.vectors[self._name].append(own)
-                reading.owed -= len(own)
-                if not np.isfinite(own).all():
+                part = vectors[:count]
+                vectors = vectors[count:]
+                if len(part) < count:
+                    self._owners.appendleft((reading, count - len(part)))
+                reading.vectors[self._name].append(part)
+                reading.pending -= len(part)
+                if not np.isfinite(part).all():
                     reading.fail(SlideError(f"{self._name} gives values that float16 cannot hold. Check its weights"))
 
 
@@ -151,9 +152,8 @@ def _finish(reading: Reading) -> Outcome:
     return outcome
 
 
-def keep_freed_memory() -> None:
-    """Keep it for the next batch. By default glibc returns it, and faulting it in again costs a tenth."""
-    trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
+def _keep_freed_memory() -> None:
+    """Keep freed memory for the next batch. By default glibc returns it, and faulting it in again costs a tenth."""
     if platform.libc_ver()[0] == "glibc":
-        for option, megabytes in {trim_threshold: 256, top_pad: 64, mmap_threshold: 32}.items():
+        for option, megabytes in {-1: 256, -2: 64, -3: 32}.items():  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
             ctypes.CDLL(None).mallopt(option, megabytes << 20)

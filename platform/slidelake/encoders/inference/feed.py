@@ -1,18 +1,19 @@
-"""The host side of embedding: slides are planned and decoded in threads, ahead of the device."""
+"""The host side of embedding: slides are planned and decoded in threads, ahead of the device, whose waits are timed."""
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from slidelake._util.threads import ahead
-from slidelake.encoders.inference.clock import Lap
 from slidelake.encoders.inference.job import Job, Outcome
 from slidelake.encoders.inference.stain import Colours, fit_colours
 from slidelake.errors import SlideError
@@ -21,7 +22,11 @@ from slidelake.slides.quality import Survey
 from slidelake.slides.recipe import Recipe
 from slidelake.slides.slide import open_slide
 
-_DECODING_LEAD, _PLANNING_LEAD = 4, 8  # in chunks for each thread
+_DECODING_LEAD = 4  # in chunks for each thread, as is the next
+_PLANNING_LEAD = 8
+
+Lap = Callable[[], float]
+"""Gives its seconds. On a GPU that waits for the work before it, so ask only once that work is needed anyway."""
 
 
 @dataclass(eq=False)
@@ -36,13 +41,13 @@ class Reading:
     tissue_shares: list[np.ndarray] = field(default_factory=list)
     sharpness: list[np.ndarray] = field(default_factory=list)
     vectors: dict[str, list[np.ndarray]] = field(default_factory=dict)
-    owed: int = 0
-    """Vectors that the device has yet to return."""
+    pending: int = 0  # Vectors that the device has yet to return.
     working: list[Lap] = field(default_factory=list)
     waiting: list[Lap] = field(default_factory=list)
     resources: ExitStack = field(default_factory=ExitStack)
 
     def fail(self, error: Exception) -> None:
+        """Record why the slide failed, unless it has failed already."""
         cause = str(error) if isinstance(error, SlideError) else f"{type(error).__name__}: {error}"
         self.outcome.failure = self.outcome.failure or cause
 
@@ -53,8 +58,9 @@ Item = tuple[Reading, Future[tuple[Chunk, torch.Tensor]] | None]
 
 
 def feed(jobs: Iterable[Job], recipes: Mapping[str, Recipe], *, threads: int, pin: bool) -> Iterator[Item]:
-    """Chunks in order. The next job is taken, and planned, while the last chunks of this one are read."""
-    nearly_read, abandoned = threading.Semaphore(), threading.Event()
+    """Yield the jobs' chunks in order. The next job is taken and planned while this one's last chunks are read."""
+    nearly_read = threading.Semaphore()
+    abandoned = threading.Event()
     with ThreadPoolExecutor(threads, "decode") as decoders, ThreadPoolExecutor(threads, "plan") as planners:
 
         def plans() -> Iterator[tuple[Reading, list[Read]]]:
@@ -96,7 +102,8 @@ def _plan(reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecu
         reading.colours = {name: fitted[recipes[name]] for name in job.extractors}
         if job.sample:
             plan = plan.sampled(job.sample)
-    reading.planned, reading.outcome.extent = len(plan.corners), plan.extent
+    reading.planned = len(plan.corners)
+    reading.outcome.extent = plan.extent
     reading.survey = plan.survey
     return PatchReader(plan), plan.runs()
 
@@ -108,3 +115,30 @@ def _read(reader: PatchReader, run: slice, pin: bool) -> tuple[Chunk, torch.Tens
     pinned = torch.empty(chunk.pixels.shape, dtype=torch.uint8, pin_memory=True)
     pinned.numpy()[:] = chunk.pixels  # PyTorch's own copy would start a team of threads for each decoder
     return chunk, pinned
+
+
+class DeviceClock:
+    """Times a device's work and waits. A GPU runs behind the host, so its time is read from marks in its queue."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._last = self._mark()
+
+    def lap(self) -> Lap:
+        """End a lap, and return the function that gives its length in seconds."""
+        start = self._last
+        end = self._mark()
+        self._last = end
+
+        def on_gpu() -> float:
+            end.synchronize()
+            return start.elapsed_time(end) / 1000
+
+        return on_gpu if self._on_gpu else lambda: end - start
+
+    def _mark(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event

@@ -11,27 +11,25 @@ from slidelake.encoders.inference.engine import Engine
 from slidelake.encoders.inference.job import Job
 from slidelake.errors import SlidelakeError
 
-MEAN_COSINE, LEAST_COSINE = 0.995, 0.99
+MEAN_COSINE = 0.995
+LEAST_COSINE = 0.99
 _PATCHES_PER_SLIDE = 128
 
 
 def check_fp8(
-    extractor: Extractor,
-    weights: Mapping[str, np.ndarray],
-    jobs: Sequence[Job],
-    device: torch.device,
-    threads: int,
+    extractor: Extractor, weights: Mapping[str, np.ndarray], jobs: Sequence[Job], device: torch.device, threads: int
 ) -> tuple[float, float]:
-    """The mean and the least cosine to the default precision, if they are within the limits."""
+    """Return the mean and the least cosine to the default precision, or raise if either is too low."""
     pair = [extractor.model_copy(update={"name": name, "precision": name}) for name in ("fp8", "default")]
     engine = Engine(pair, {extractor.weights_digest: weights}, device, threads=threads)
     samples = [replace(job, extractors=("fp8", "default"), sample=_PATCHES_PER_SLIDE) for job in jobs]
     outcomes = list(engine.embed(samples))
     if not (read := [outcome.vectors for outcome in outcomes if not outcome.failure]):
         raise SlidelakeError(f"fp8 could not be checked on {jobs[0].uri}: {outcomes[0].failure}.")
-    narrow, wide = (torch.from_numpy(np.concatenate([it[key] for it in read])).float() for key in ("fp8", "default"))
-    cosines = torch.cosine_similarity(narrow, wide)
-    mean, least = cosines.mean().item(), cosines.min().item()
+    fp8, default = (np.concatenate([vectors[name] for vectors in read]) for name in ("fp8", "default"))
+    cosines = torch.cosine_similarity(torch.from_numpy(fp8).float(), torch.from_numpy(default).float())
+    mean = cosines.mean().item()
+    least = cosines.min().item()
     if not (mean >= MEAN_COSINE and least >= LEAST_COSINE):
         raise SlidelakeError(
             f"In fp8, {extractor.encoder.name} strays from 16-bit on your patches: mean cosine {mean:.4f} and "

@@ -23,14 +23,14 @@ class Job:
     extractors: tuple[str, ...]
     max_unreadable: float = MAX_UNREADABLE
     """The share of its patches that damaged tiles may cost before the slide fails."""
-    sample: int | None = None
-    """Embed only about this many patches, evenly spread."""
-    number: int = 0
-    """The caller's own name for it."""
+    sample: int | None = None  # Embed only about this many patches, evenly spread.
+    number: int = 0  # The caller's own name for it.
 
 
 @dataclass
 class Outcome:
+    """The result of a job: an entry for each patch in each array, or else why the slide failed."""
+
     job: Job
     corners: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     extent: int = 0
@@ -42,5 +42,4 @@ class Outcome:
     background: int = 0
     failure: str | None = None
     worked_s: float = 0.0
-    waited_s: float = 0.0
-    """How long the device stood idle, for want of this slide's pixels."""
+    waited_s: float = 0.0  # How long the device stood idle, for want of this slide's pixels.

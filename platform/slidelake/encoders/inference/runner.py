@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._dynamo
 from timm.models import is_model_in_modules
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException  # private, but no public error means a failure to compile
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as images
 
@@ -30,19 +30,22 @@ _GPU_BYTES_PER_PIXEL = 600  # a generous bound on the largest encoders' activati
 
 @dataclass(frozen=True)
 class Tuning:
+    """The choices that make a network fast on a device, and leave its vectors interchangeable."""
+
     dtype: torch.dtype = torch.float32
     batch_size: int = _CPU_BATCH
     compiled: bool = False
 
 
 def tune(extractor: Extractor, device: torch.device) -> Tuning:
+    """Choose the precision, the batch size and whether to compile."""
     fp8 = extractor.precision == "fp8"
     if fp8 and not supports_fp8(device):
         raise InputError("fp8 needs a GPU of compute capability 8.9 or higher. Use the default precision.")
     resnet = is_model_in_modules(extractor.encoder.architecture, ["resnet"])
     if device.type != "cuda":
         # bfloat16 doubles a ResNet's speed. A transformer gains less, and would spend most of its fidelity margin.
-        return Tuning(torch.bfloat16 if resnet and torch.cpu._is_avx512_bf16_supported() else torch.float32)
+        return Tuning(torch.bfloat16 if resnet and torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32)
     fitting = torch.cuda.mem_get_info(device)[0] / (_GPU_BYTES_PER_PIXEL * extractor.encoder.input_px**2)
     batch_size = min(_LARGEST_GPU_BATCH, 2 ** int(math.log2(max(1, fitting))))
     # float16 keeps three more bits than bfloat16, and an overflow is caught; fp8's kernels want bfloat16.
@@ -51,6 +54,8 @@ def tune(extractor: Extractor, device: torch.device) -> Tuning:
 
 
 class Runner:
+    """One extractor's network on a device. It recovers from overflow, lack of memory and a failure to compile."""
+
     def __init__(
         self,
         extractor: Extractor,
@@ -58,18 +63,20 @@ class Runner:
         device: torch.device,
         tuning: Tuning | None = None,
     ) -> None:
-        self.extractor, self._weights, self._device = extractor, weights, device
-        self._tuning = tuning or tune(extractor, device)
-        self.batch_size = self._tuning.batch_size
+        self.extractor = extractor
+        self._weights = weights
+        self._device = device
+        tuning = tuning or tune(extractor, device)
+        self.batch_size = tuning.batch_size
         self._mean, self._std = (
             255 * torch.tensor(values, device=device).view(3, 1, 1)
             for values in (extractor.encoder.mean, extractor.encoder.std)
         )
-        self._compiled = self._tuning.compiled
-        self._load(self._tuning.dtype)
+        self._compiled = tuning.compiled
+        self._load(tuning.dtype)
 
     def prepare(self, patches: Tensor, colours: Colours | None) -> Tensor:
-        """uint8 (n, 3, side, side) as read, to uint8 at the network's input size."""
+        """Normalise, resize and crop uint8 patches, (n, 3, side, side), to the network's input size."""
         encoder = self.extractor.encoder
         mode = InterpolationMode(encoder.interpolation)
         if colours:
@@ -79,17 +86,18 @@ class Runner:
 
     def start(self, batch: Tensor) -> Callable[[], np.ndarray]:
         """Queue a prepared batch on the device. Call the result to wait for its float16 vectors."""
-        dtype, vectors = self._dtype, self._infer(batch).half().to("cpu", non_blocking=True)
+        dtype = self._dtype
+        vectors = self._infer(batch).half().to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if batch.is_cuda else None
 
         def finish() -> np.ndarray:
             if copied:
                 copied.synchronize()
-            found = vectors.numpy().copy()  # frees the pinned buffer
-            if dtype == torch.float16 and not np.isfinite(found).all():
+            result = vectors.numpy().copy()  # frees the pinned buffer
+            if dtype == torch.float16 and not np.isfinite(result).all():
                 self._widen()
                 return self.start(batch)()
-            return found
+            return result
 
         return finish
 
@@ -131,11 +139,12 @@ class Runner:
                         "Free it, or embed with fewer extractors at once."
                     ) from None
                 self.batch_size //= 2
-            except torch._dynamo.exc.TorchDynamoException as error:
+            except TorchDynamoException as error:
                 if not self._compiled:
                     raise
                 log.warning("Running uncompiled, which is slower: %s", str(error).strip().splitlines()[0])
-                self._compiled, self._network = False, _uncompile(self._network)
+                self._compiled = False
+                self._network = _uncompile(self._network)
 
     def _forward(self, part: Tensor) -> Tensor:
         count = len(part)
@@ -147,7 +156,7 @@ class Runner:
 
 def _compile(network: Any) -> None:
     # A transformer's blocks are alike, so one short compilation serves them all; each encoder needs its own.
-    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
+    torch.compiler.config.recompile_limit = max(64, torch.compiler.config.recompile_limit)
     for module in getattr(network.trunk, "blocks", [network.trunk]):
         module.forward = torch.compile(module.forward, dynamic=False)
 

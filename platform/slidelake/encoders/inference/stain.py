@@ -18,7 +18,8 @@ REFERENCE_STAINS = np.array([[0.5059, 0.7688, 0.3912], [0.0847, 0.8375, 0.5399]]
 REFERENCE_PEAKS = np.array([2.9991, 1.3778])
 _MIN_DENSITY = 0.15
 _MIN_PEAK = 1e-3
-_SAMPLED_PATCHES, _SAMPLED_PIXELS = 64, 200_000
+_SAMPLED_PATCHES = 64
+_SAMPLED_PIXELS = 200_000
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,13 @@ class Colours:
     """What is known of one slide's colours."""
 
     gain: float
-    unmixing: np.ndarray | None = None
-    """(2, 3): optical density to haematoxylin and eosin."""
+    unmixing: np.ndarray | None = None  # (2, 3): optical density to haematoxylin and eosin.
     peaks: np.ndarray | None = None
     """The slide's 99th percentile concentrations; without them, each patch's own are used."""
 
 
 def fit_colours(plan: Plan, recipe: Recipe) -> Colours | None:
+    """Estimate a slide's brightness and stains, or return None if the recipe changes no colours."""
     if recipe.stain == "none" and not recipe.brightness:
         return None
     gain = 255 / max(1.0, float(np.percentile(plan.overview.pixels, 90))) if recipe.brightness else 1.0
@@ -46,7 +47,7 @@ def fit_colours(plan: Plan, recipe: Recipe) -> Colours | None:
 
 
 def estimate_stains(pixels: np.ndarray) -> np.ndarray:
-    """The unit optical densities of haematoxylin and eosin, (2, 3), from RGB pixels, (n, 3)."""
+    """Estimate the unit optical densities of haematoxylin and eosin, (2, 3), from RGB pixels, (n, 3)."""
     density = _density(pixels)
     density = density[(density > _MIN_DENSITY).any(axis=1)]
     if len(density) < 100:
@@ -60,7 +61,7 @@ def estimate_stains(pixels: np.ndarray) -> np.ndarray:
 
 
 def normalise(patches: Tensor, colours: Colours) -> Tensor:
-    """uint8 (n, 3, h, w) to the same."""
+    """Map uint8 patches, (n, 3, h, w), from their slide's colours to the reference's."""
     if colours.unmixing is None:
         return (patches * colours.gain).clamp_(max=255).to(torch.uint8)
 
@@ -77,7 +78,7 @@ def normalise(patches: Tensor, colours: Colours) -> Tensor:
 
 
 def _percentile_99(values: Tensor) -> Tensor:
-    """Along the last axis, interpolated; `topk` spares a full sort."""
+    """Interpolate the 99th percentile along the last axis. `topk` spares a full sort."""
     from_top = 0.01 * (values.shape[-1] - 1)
     top = values.topk(math.floor(from_top) + 2, dim=-1).values
     return torch.lerp(top[..., -2], top[..., -1], from_top % 1)

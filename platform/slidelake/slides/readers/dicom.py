@@ -28,6 +28,7 @@ _FILE_BITS = 48  # an offset's higher bits number the files of a concatenation
 
 
 def open_dicom(files: Sequence[Path], resources: ExitStack) -> list[Image]:
+    """List the images of one DICOM series, whose files stay open in `resources`."""
     instances = [read_instance(resources.enter_context(file.open("rb"))) for file in files]
     slides = [instance for instance in instances if instance.tags.get("SOPClassUID") == _WHOLE_SLIDE]
     if not slides:
@@ -43,11 +44,11 @@ def open_dicom(files: Sequence[Path], resources: ExitStack) -> list[Image]:
     spacings = [_mpp(parts[0].tags) for parts in levels]
     if len(set(zip(sizes, spacings, strict=True))) == len(levels) and _is_one_pyramid(sizes, spacings):
         return [_image(levels, 1)]
-    return choice.gather([_image([parts], number) for number, parts in enumerate(levels, 1)], planes=True)
+    return choice.join_alike([_image([parts], number) for number, parts in enumerate(levels, 1)], planes=True)
 
 
 def _levels(instances: Sequence[Instance]) -> list[list[Instance]]:
-    """The files of each level, from the finest. A second copy of a file is left out."""
+    """Group the files by level, from the finest. A second copy of a file is left out."""
     levels: dict[tuple[str, Size], dict[int, Instance]] = {}
     for instance in instances:
         identifier = instance.tags.get("ConcatenationUID") or instance.tags.SOPInstanceUID
@@ -62,7 +63,7 @@ def _levels(instances: Sequence[Instance]) -> list[list[Instance]]:
 
 
 def _is_one_pyramid(sizes: Sequence[Size], spacings: Sequence[scale.Stated]) -> bool:
-    """Scenes share a spacing. So do levels, though, if their converter copied the first one's."""
+    """Say whether the levels are surely of one image. Scenes share a spacing, but so do some converters' levels."""
     return len(set(spacings)) == len(spacings) or (not any(spacings) and len(set(sizes)) == len(sizes))
 
 
@@ -87,8 +88,8 @@ def _image(levels: Sequence[Sequence[Instance]], number: int) -> Image:
     stated = _mpp(tags)
     stacks = []
     for parts in levels:
-        own = _mpp(parts[0].tags)
-        downsample = own[0] / stated[0] if own and stated else None
+        spacing = _mpp(parts[0].tags)
+        downsample = spacing[0] / stated[0] if spacing and stated else None
         stacks.append([Level(page, _coding(parts[0].tags, page), downsample) for page in _planes(parts)])
     # A level with other focal planes than the first cannot be matched to them, unless it has just one.
     depth = len(stacks[0])

@@ -15,7 +15,8 @@ from slidelake.slides.image import UnusualLayoutError
 
 _ITEM = b"\xfe\xff\x00\xe0"
 _ITEM_HEADER = 8
-_FRAME_GROUPS, _PIXEL_DATA = 0x52009230, 0x7FE00010
+_FRAME_GROUPS = 0x52009230
+_PIXEL_DATA = 0x7FE00010
 # pydicom takes a quarter of a minute to parse the groups of 100,000 frames. So we search their bytes for three tags.
 _AFTER_GROUPS = re.compile(rb"\xe0\x7f(?:\x01\x00OV|\x10\x00)")  # the extended offset table, or the pixel data
 _COLUMN = re.compile(rb"\x48\x00\x1e\x02(?:SL\x04\x00|\x04\x00\x00\x00)(....)", re.DOTALL)
@@ -24,15 +25,16 @@ _Z_OFFSET = re.compile(rb"\x40\x00\x4a\x07.... *([-+.\deE]*\d)", re.DOTALL)
 
 
 class Instance(NamedTuple):
+    """One open DICOM file, and its tags."""
+
     file: BinaryIO
     tags: Any
-    frame_groups: bytes
-    """The Per-Frame Functional Groups Sequence, as it is stored."""
-    pixel_data: int
-    """Where that element starts."""
+    frame_groups: bytes  # The Per-Frame Functional Groups Sequence, as it is stored.
+    pixel_data: int  # The offset of the Pixel Data element.
 
 
 def read_instance(file: BinaryIO) -> Instance:
+    """Read a DICOM file's tags, leaving its per-frame groups unparsed."""
     from pydicom import errors, filereader  # takes a moment, and few cohorts need it
 
     try:
@@ -49,7 +51,7 @@ def read_instance(file: BinaryIO) -> Instance:
 
 
 def frame_spans(instance: Instance) -> tuple[np.ndarray, np.ndarray]:
-    """The offset and the length of each frame."""
+    """Return the offset and the length of each frame, in bytes."""
     tags = instance.tags
     syntax = tags.file_meta.TransferSyntaxUID
     count = int(tags.get("NumberOfFrames") or 1)
@@ -84,7 +86,7 @@ def frame_spans(instance: Instance) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _item_length(instance: Instance, position: int) -> int | None:
-    """None if no item starts there."""
+    """Return the length of the item that starts at `position`, or None if none does."""
     header = os.pread(instance.file.fileno(), _ITEM_HEADER, position)
     return struct.unpack("<I", header[4:])[0] if len(header) == _ITEM_HEADER and header[:4] == _ITEM else None
 
@@ -98,7 +100,7 @@ def _walk_items(instance: Instance, position: int) -> list[int]:
 
 
 def tile_numbers(parts: Sequence[Instance]) -> np.ndarray:
-    """For each focal plane and tile of a level, the number of its frame, or -1 if it was not scanned."""
+    """Return the frame of each focal plane and tile of a level, or -1 for a tile that was not scanned."""
     tags = parts[0].tags
     columns = -(-tags.TotalPixelMatrixColumns // tags.Columns)
     rows = -(-tags.TotalPixelMatrixRows // tags.Rows)

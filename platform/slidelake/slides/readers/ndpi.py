@@ -18,21 +18,22 @@ from slidelake.slides.page import Page, bytes_of
 from slidelake.slides.pyramid import Level, build_pyramid
 from slidelake.slides.readers.tiff_pages import is_rgb, size_of
 
-_MAGNIFICATION, _FOCAL_PLANE = 65421, 65424  # tags; the macro image and the map have a negative magnification
+_MAGNIFICATION_TAG = 65421  # the macro image and the map have a negative one
+_FOCAL_PLANE_TAG = 65424
 _TILE_HEIGHT = 128
 _CHECKED_INTERVALS = 64
 
 
 def ndpi_planes(path: Path, size: Size, resources: ExitStack) -> list[Pyramid]:
-    """The plane on which the scanner focused comes first."""
+    """Return a pyramid for each focal plane. The plane on which the scanner focused comes first."""
     try:
         pages = [page.aspage() for page in resources.enter_context(TiffFile(path)).pages]
     except TiffFileError:
         raise UnusualLayoutError from None
     planes: dict[int, list[TiffPage]] = {}
     for page in pages:
-        if page.tags.valueof(_MAGNIFICATION, 0) > 0 and page.jpegheader and is_rgb(page):
-            planes.setdefault(page.tags.valueof(_FOCAL_PLANE, 0), []).append(page)
+        if page.tags.valueof(_MAGNIFICATION_TAG, 0) > 0 and page.jpegheader and is_rgb(page):
+            planes.setdefault(page.tags.valueof(_FOCAL_PLANE_TAG, 0), []).append(page)
     if not planes or any(max(map(size_of, levels)) != size for levels in planes.values()):
         raise UnusualLayoutError
     return [build_pyramid([_level(page) for page in planes[offset]]) for offset in sorted(planes, key=abs)]
@@ -47,7 +48,7 @@ def _level(stored: TiffPage) -> Level:
         raise UnusualLayoutError
 
     def table(values: tuple[int, ...]) -> np.ndarray:
-        """The last tiles are filled up with copies of their last interval."""
+        """Arrange values as (intervals, tiles). The last tiles are filled up with copies of their last interval."""
         grid = np.pad(np.array(values, np.int64).reshape(rows, columns), [(0, -rows % stacked), (0, 0)], mode="edge")
         return grid.reshape(-1, stacked, columns).transpose(1, 0, 2).reshape(stacked, -1)
 

@@ -11,13 +11,14 @@ from tifffile import TiffFile, TiffFrame, TiffPage, TiffPageSeries
 
 from slidelake.errors import SlideError
 from slidelake.slides import choice, scale
+from slidelake.slides.colour import Channel, rgb_order
 from slidelake.slides.image import Image
 from slidelake.slides.pyramid import build_pyramid
-from slidelake.slides.readers.channels import Channel, rgb_order
 from slidelake.slides.readers.tiff_pages import icc_profile, is_rgb, size_of, tagged_mpp, tiff_level
 
 
 def open_ome_tiff(tiff: TiffFile) -> list[Image]:
+    """List the images whose pixels are all in this file."""
     described = ElementTree.fromstring(tiff.ome_metadata or "").findall("{*}Image")
     # Writers copy the scan's resolution tags to its label, so they serve only where no image has an OME scale.
     use_tags = not any(scale.is_believable(_stated_mpp(_pixels(element))) for element in described)
@@ -25,16 +26,16 @@ def open_ome_tiff(tiff: TiffFile) -> list[Image]:
     for number, series in enumerate(tiff.series, 1):
         element = _take_description(described, series)
         # The files of a set all describe each other's images. Each is a slide of its own.
-        own = [page is not None and page.parent is tiff for page in series.pages]
-        if all(own):
+        in_this_file = [page is not None and page.parent is tiff for page in series.pages]
+        if all(in_this_file):
             images.append(_image(series, element, element.get("Name") or f"image {number}", use_tags=use_tags))
-        elif any(own):
+        elif any(in_this_file):
             raise SlideError("some of its channels or focal planes are not in this file. Export it as a single file")
-    return choice.gather(images, planes=False)
+    return choice.join_alike(images, planes=False)
 
 
 def _take_description(described: list[Element], series: TiffPageSeries) -> Element:
-    """tifffile keeps the images in order, but skips those that have no pixels."""
+    """Find a series' description, and remove it from the list. tifffile skips images that have no pixels."""
     for number, element in enumerate(described):
         pixels = _pixels(element)
         size = (int(pixels.get("SizeX", 0)), int(pixels.get("SizeY", 0)))
@@ -71,7 +72,7 @@ def _image(series: TiffPageSeries, element: Element, name: str, *, use_tags: boo
 
 
 def _colour_channels(series: TiffPageSeries, pixels: Element) -> Sequence[int] | None:
-    """The one RGB channel, or the three that are red, green and blue."""
+    """Return the one RGB channel, or the three that are red, green and blue."""
     base = series.keyframe
     if is_rgb(base):
         return [0]
@@ -91,7 +92,7 @@ def _length(series: TiffPageSeries, axis: str) -> int:
 
 
 def _page(series: TiffPageSeries, z: int, channel: int) -> TiffPage | TiffFrame:
-    """Pages run over the axes that a page does not have itself."""
+    """Find the page of a focal plane and channel. Pages run over the axes that a page does not have itself."""
     outer = [number for number, axis in enumerate(series.axes) if axis not in "YXS"]
     shape = [series.shape[number] for number in outer]
     place = [{"Z": z, "C": channel}.get(series.axes[number], 0) for number in outer]

@@ -13,10 +13,10 @@ import numpy as np
 
 from slidelake.errors import SlideError
 from slidelake.slides import scale
+from slidelake.slides.colour import Channel, rgb_order
 from slidelake.slides.image import Image, Pyramid
 from slidelake.slides.layer import Layer, Size
 from slidelake.slides.pyramid import downsample_if_padded, size_ratio
-from slidelake.slides.readers.channels import Channel, rgb_order
 from slidelake.slides.readers.refusal import import_extra, too_large
 from slidelake.slides.strips import BlockReader
 from slidelake.slides.tiles import TileLayer
@@ -28,6 +28,7 @@ _SAFE_CODECS = {"blosc", "zstd", "zlib", "gzip", "lz4", "lzma", "bz2", "delta", 
 
 
 def open_ome_zarr(path: Path) -> list[Image]:
+    """List the images of an OME-Zarr folder."""
     zarr = import_extra("zarr", "it is an OME-Zarr slide")
     from slidelake.slides.readers.zarr_store import CheckedStore
 
@@ -52,7 +53,8 @@ def _image(group: Any, number: int) -> Image:
     axes = ["c" if axis.get("type") == "channel" else axis["name"].lower() for axis in described]
     arrays = [group[dataset["path"]] for dataset in multiscale["datasets"]]
     steps = [_scales(dataset, len(axes)) * _scales(multiscale, len(axes)) for dataset in multiscale["datasets"]]
-    x, y = axes.index("x"), axes.index("y")
+    x = axes.index("x")
+    y = axes.index("y")
     stated = scale.as_stated(*(scale.in_microns(float(steps[0][at]), described[at].get("unit", "")) for at in (x, y)))
     name = multiscale.get("name") or f"image {number}"
     lengths = dict(zip(axes, arrays[0].shape, strict=True))
@@ -85,7 +87,8 @@ def _layer(array: Any, axes: Sequence[str], order: list[int], z: int, base: Size
         for codec in (*array.filters, *array.compressors):
             if codec.codec_id not in _SAFE_CODECS:
                 raise SlideError(f"its Zarr codec, {codec.codec_id}, is not read. Convert it again with Blosc or Zstd")
-    x, y = axes.index("x"), axes.index("y")
+    x = axes.index("x")
+    y = axes.index("y")
     size = (array.shape[x], array.shape[y])
     width, height = (-(-_SMALLEST_BLOCK // array.chunks[at]) * array.chunks[at] for at in (x, y))
     if width * height > _LARGEST_BLOCK_PX:

@@ -10,7 +10,7 @@ import tifffile
 from slidelake.errors import SlideError
 from slidelake.slides import files, names
 from slidelake.slides.image import Image, UnusualLayoutError
-from slidelake.slides.readers import dicom, ome_tiff, ome_zarr, picture, tiff, with_fastslide, with_openslide
+from slidelake.slides.readers import dicom, ome_tiff, ome_zarr, tiff, with_fastslide, with_openslide
 from slidelake.slides.readers.refusal import first_line
 from slidelake.slides.readers.tiff_pages import require_whole, tagged_mpp
 
@@ -22,7 +22,8 @@ _ALSO_BY_FASTSLIDE = ("zeiss", "ventana")  # OpenSlide reads neither JPEG XR, no
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its remarks name no file; our refusals do
 
 
-def open_images(path: Path, resources: ExitStack, *, warily: bool) -> list[Image]:
+def open_images(path: Path, resources: ExitStack, *, verify: bool) -> list[Image]:
+    """List the images of a file in any format. Whatever must stay open is added to `resources`."""
     suffix = path.suffix.lower()
     if suffix in names.UNREAD_FORMATS:
         raise SlideError(names.UNREAD_FORMATS[suffix])
@@ -38,7 +39,7 @@ def open_images(path: Path, resources: ExitStack, *, warily: bool) -> list[Image
     if (folder := files.data_folder(path)) and not folder.is_dir():
         raise SlideError(f"its pixels lie in a folder, {folder.name}, which is not beside it. Copy that too")
     if suffix in _FASTSLIDE_FORMATS:
-        return with_fastslide.open_with_fastslide(path, resources, f"it is {_FASTSLIDE_FORMATS[suffix]}", warily=warily)
+        return with_fastslide.open_with_fastslide(path, resources, f"it is {_FASTSLIDE_FORMATS[suffix]}", verify=verify)
     vendor = openslide.OpenSlide.detect_format(path)
     tagged = None
     if vendor in _PLAIN_TIFF_VENDORS or (vendor is None and suffix in names.TIFF_SUFFIXES):
@@ -48,17 +49,17 @@ def open_images(path: Path, resources: ExitStack, *, warily: bool) -> list[Image
             return ome_tiff.open_ome_tiff(file) if file.is_ome and vendor != "aperio" else tiff.open_tiff(file)
         tagged = tagged_mpp(file.pages.first)
     if vendor:
-        return _open_with_libraries(path, vendor, resources, warily=warily)
+        return _open_with_libraries(path, vendor, resources, verify=verify)
     if suffix not in names.PICTURE_SUFFIXES | names.TIFF_SUFFIXES:
         raise ValueError("it is cut short, or in no format that slidelake reads")
-    return picture.open_picture(path, resources, tagged)
+    return with_openslide.open_picture(path, resources, tagged)
 
 
-def _open_with_libraries(path: Path, vendor: str, resources: ExitStack, *, warily: bool) -> list[Image]:
+def _open_with_libraries(path: Path, vendor: str, resources: ExitStack, *, verify: bool) -> list[Image]:
     try:
-        return with_openslide.open_with_openslide(path, vendor, resources, warily=warily)
+        return with_openslide.open_with_openslide(path, vendor, resources, verify=verify)
     except openslide.OpenSlideError as error:
         if vendor not in _ALSO_BY_FASTSLIDE:
             raise
         reason = f"OpenSlide cannot read this {vendor.title()} slide ({first_line(error)})"
-    return with_fastslide.open_with_fastslide(path, resources, reason, warily=warily)
+    return with_fastslide.open_with_fastslide(path, resources, reason, verify=verify)

@@ -24,6 +24,7 @@ _FAR_LARGER = 64
 
 
 def open_tiff(tiff: TiffFile) -> list[Image]:
+    """List a TIFF's images, with its pages grouped into pyramids and focal planes."""
     pages = list(_pages(tiff))
     # The macro image of a small scan may be the larger one.
     scan_is_tiled = pages[0].is_tiled and not _name(pages[0])
@@ -35,14 +36,14 @@ def open_tiff(tiff: TiffFile) -> list[Image]:
     kept = [page for page in pages if page is pages[0] or page is largest or page in kept]
     pyramids = _group(kept, all_levels=is_aperio(largest) or tiff.is_qpi)
     images = [_image(levels, number, largest) for number, levels in enumerate(pyramids, 1)]
-    images = choice.gather(images, planes=True)
+    images = choice.join_alike(images, planes=True)
     for image in images:
         image.stored_as_label = _is_stored_as_label(image, images)
     return images
 
 
 def _is_stored_as_label(image: Image, images: list[Image]) -> bool:
-    """Writers copy the scan's tags to every page. But a label is small, and has no pyramid where the scan has one."""
+    """Say whether an image is small and has no pyramid, unlike the scan. Its tags may be copies of the scan's."""
     if image is images[0] is max(images, key=lambda other: other.pixels):
         return False
     scans = (other for other in images if other.planes and not choice.is_associated(other.name))
@@ -61,7 +62,7 @@ def _pixels(page: TiffPage) -> int:
 
 
 def _is_unusual(page: TiffPage) -> bool:
-    """In colour, but not as scanners write it: with a palette, say, or on its side."""
+    """Say whether a page is in colour, but not as scanners write it: with a palette, say, or on its side."""
     turned = not page.is_tiled and page.tags.valueof("Orientation", ORIENTATION.TOPLEFT) != ORIENTATION.TOPLEFT
     grey = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
     return not grey and (turned or not is_rgb(page) or page.tiledepth > 1)
@@ -73,21 +74,21 @@ def _name(page: TiffPage) -> str | None:
 
 
 def _group(pages: list[TiffPage], *, all_levels: bool) -> list[list[TiffPage]]:
-    """Each full-size page with its levels. With `all_levels`, a level need not be marked as one."""
+    """Group each full-size page with its levels. With `all_levels`, a level need not be marked as one."""
     pyramids: list[list[TiffPage]] = []
     for page in pages:
         marked = all_levels or page.is_reduced or page.is_subifd
         # The focal planes of a scan may come level by level, or plane by plane.
         latest = [levels for levels in pyramids if size_of(levels[0]) == size_of(pyramids[-1][0])]
-        if marked and (host := next((levels for levels in latest if _lacks(levels, page)), None)):
+        if marked and (host := next((levels for levels in latest if _could_extend(levels, page)), None)):
             host.append(page)
         elif not (page.is_reduced and latest and _pixels(page) < _pixels(latest[0][0])):  # a spare level is no scene
             pyramids.append([page])
     return pyramids
 
 
-def _lacks(levels: list[TiffPage], page: TiffPage) -> bool:
-    """Whether a page could be a further level of a pyramid."""
+def _could_extend(levels: list[TiffPage], page: TiffPage) -> bool:
+    """Say whether a page could be a further level of a pyramid."""
     base = levels[0]
     across = base.imagewidth / page.imagewidth
     down = base.imagelength / page.imagelength
@@ -108,7 +109,7 @@ def _image(pages: list[TiffPage], number: int, largest: TiffPage) -> Image:
     planes = []
     for depth in range(base.imagedepth):
         levels = [tiff_level([page], depth=min(depth, page.imagedepth - 1)) for page in pages if is_rgb(page)]
-        planes.append(build_pyramid(levels, mend_gaps=aperio))
+        planes.append(build_pyramid(levels, fill_gaps=aperio))
     empty = base.databytecounts.count(0) if aperio else 0
     notes = [f"{counted(empty, 'empty tile')} read as white"] if empty else []
     return Image(name, size_of(base), stated, planes, functools.partial(icc_profile, base), notes=notes)

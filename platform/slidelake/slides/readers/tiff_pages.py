@@ -20,11 +20,12 @@ _APERIO_YCBCR = 33003
 _JPEG2000 = (_APERIO_YCBCR, 33004, 33005, 34712)
 _MICRONS_PER_UNIT: dict[int, float] = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3}
 _IMAGEJ_UNIT = re.compile(r"^ImageJ=.*^unit=(\S+)", re.MULTILINE | re.DOTALL)
-_DESCRIPTION, _ICC_PROFILE = 270, 34675  # tags
+_DESCRIPTION_TAG = 270
+_ICC_PROFILE_TAG = 34675
 
 
 def require_whole(tiff: TiffFile) -> None:
-    """tifffile skips what lies beyond a file's end. That may be a scene, or the description of them all."""
+    """Refuse a TIFF that is cut short. tifffile would skip what is missing, which may be a scene or a description."""
     layout = tiff.tiff
     read = bytes_of(tiff.filehandle.fileno())
     (next_page,) = struct.unpack(layout.offsetformat, read(layout.offsetsize, tiff.pages.next_page_offset or 0))
@@ -34,33 +35,36 @@ def require_whole(tiff: TiffFile) -> None:
     for number in range(count):
         entry = read(layout.tagsize, first.offset + layout.tagnosize + number * layout.tagsize)
         code, _, length, value = struct.unpack(layout.tagheaderformat, entry)
-        if code == _DESCRIPTION and length > layout.offsetsize:
+        if code == _DESCRIPTION_TAG and length > layout.offsetsize:
             ends.append(struct.unpack(layout.offsetformat, value)[0] + length)
     if max(ends) > tiff.filehandle.size:
         raise ValueError("it is cut short")
 
 
 def size_of(page: TiffPage) -> Size:
+    """Return a page's width and height."""
     return page.imagewidth, page.imagelength
 
 
 def is_rgb(page: TiffPage) -> bool:
-    """With or without an alpha channel."""
+    """Say whether a page decodes to 8-bit RGB, with or without an alpha channel."""
     compressed = page.compression in (COMPRESSION.JPEG, *_JPEG2000)
     colours = page.photometric == PHOTOMETRIC.RGB or (compressed and page.photometric == PHOTOMETRIC.YCBCR)
     return colours and page.bitspersample == 8 and page.dtype == np.uint8 and page.samplesperpixel in (3, 4)
 
 
 def is_aperio(page: TiffPage) -> bool:
-    """By OpenSlide's rule, which is wider than tifffile's."""
+    """Say whether a page's file is Aperio's, by OpenSlide's rule, which is wider than tifffile's."""
     return page.parent.pages.first.description.startswith("Aperio")
 
 
 def icc_profile(page: TiffPage) -> bytes | None:
-    return page.tags.valueof(_ICC_PROFILE)
+    """Return a page's ICC profile, if it has one."""
+    return page.tags.valueof(_ICC_PROFILE_TAG)
 
 
 def tagged_mpp(page: TiffPage) -> scale.Stated:
+    """Return the µm/px in a page's resolution tags."""
     unit = _MICRONS_PER_UNIT.get(page.resolutionunit, 0)
     if imagej := _IMAGEJ_UNIT.match(page.description):  # ImageJ names its unit in the description
         unit = scale.in_microns(1, imagej[1].replace("\\u00B5", "µ"))
@@ -69,7 +73,7 @@ def tagged_mpp(page: TiffPage) -> scale.Stated:
 
 
 def tiff_level(channels: Sequence[TiffPage | TiffFrame], *, depth: int = 0) -> Level:
-    """A level from one RGB page, or from a page for each of red, green and blue. `depth` is a plane within the page."""
+    """Make a level from one RGB page, or from a page for each colour. `depth` is a plane within the page."""
     layout = channels[0].keyframe
     assert layout
     page = _storage(channels, layout, depth)
@@ -88,7 +92,7 @@ def tiff_level(channels: Sequence[TiffPage | TiffFrame], *, depth: int = 0) -> L
 
 
 def _level(page: Page, layout: TiffPage, coding: codecs.Coding) -> Level:
-    """The last strip of a page that is not tiled may be short, and could then not be reduced alike."""
+    """Make a level that is reduced only if it is tiled, as the last strip of a striped page may be short."""
     return Level(page, coding if layout.is_tiled else coding._replace(decoders={1: coding.decoders[1]}))
 
 
@@ -117,7 +121,7 @@ def _any_codec(channels: Sequence[TiffPage | TiffFrame], layout: TiffPage) -> co
 
     def decode(parts: list[bytes], index: int) -> np.ndarray:
         tables = (channels[number % len(channels)].jpegtables for number in range(len(parts)))
-        decoded = [decode_part(part, index, jpegtables=own)[0] for part, own in zip(parts, tables, strict=True)]
+        decoded = [decode_part(part, index, jpegtables=table)[0] for part, table in zip(parts, tables, strict=True)]
         planes = [np.asarray(plane)[0] for plane in decoded]
         tile = planes[0] if len(planes) == 1 else np.dstack(planes)
         if tile.shape[2] == 3:

@@ -11,7 +11,7 @@ from slidelake.errors import SlideError
 from slidelake.slides import colour, scale
 from slidelake.slides.image import Image, Pyramid
 from slidelake.slides.layer import Layer
-from slidelake.slides.readers.refusal import first_line, import_extra, try_apart
+from slidelake.slides.readers.refusal import first_line, import_extra, try_in_subprocess
 from slidelake.slides.strips import BlockReader
 from slidelake.slides.tiles import TileLayer
 
@@ -19,11 +19,11 @@ _BLOCK = (1024, 1024)
 _CACHE_BYTES = 128 << 20  # a stored tile can lie under several blocks
 
 
-def open_with_fastslide(path: Path, resources: ExitStack, reason: str, *, warily: bool) -> list[Image]:
-    """`reason` says why no other reader will do."""
+def open_with_fastslide(path: Path, resources: ExitStack, reason: str, *, verify: bool) -> list[Image]:
+    """List a file's images through FastSlide. `reason` tells the user why no other reader will do."""
     fastslide = import_extra("fastslide", reason)
-    if warily:
-        try_apart("FastSlide", "fastslide.FastSlide.from_file_path(path)", path)
+    if verify:
+        try_in_subprocess("FastSlide", "fastslide.FastSlide.from_file_path(path)", path)
     try:
         slide = resources.enter_context(fastslide.FastSlide.from_file_path(str(path), cache=_CACHE_BYTES))
     except (RuntimeError, ValueError) as error:

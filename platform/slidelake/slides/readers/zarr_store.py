@@ -3,6 +3,7 @@
 import struct
 from typing import Any
 
+from typing_extensions import override
 from zarr.abc.buffer import Buffer
 from zarr.storage import LocalStore
 
@@ -11,8 +12,9 @@ _BLOSC_VERSIONS = b"\x02\x01"
 
 
 class CheckedStore(LocalStore):
-    """Blosc believes the length in a chunk's header. Of one that is cut short it reads past the end, and may crash."""
+    """A store that refuses a Blosc chunk that is cut short. Blosc would read past its end, and may crash."""
 
+    @override
     async def get(self, key: str, *args: Any, **options: Any) -> Buffer | None:
         chunk = await super().get(key, *args, **options)
         if chunk is not None and len(chunk) >= _BLOSC_HEADER.size:
