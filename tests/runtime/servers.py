@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import requests
 from pyarrow import fs
 
-from slidelake.runtime.connection import private_environment
+from slidelake.runtime.ray_internals import daemon_environment
 from tests.runtime.processes import ROOT, Tree, free_port, program
 
 # `ray start` makes no worker node on loopback, so they are made as Ray's own ray.cluster_utils makes them.
@@ -124,14 +124,14 @@ def ray_cluster(environment, *head_options, port=None):
         (home / "token").write_text(secrets.token_hex(32))
         port, dashboard = port or free_port(), free_port()
         shared = environment | {
+            **daemon_environment(home),
             "RAY_AUTH_TOKEN_PATH": str(home / "token"),
             "RAY_PORT": str(port),
             "RAY_health_check_period_ms": "500",  # a lost node is missed within seconds
         }
 
         def start(name, *command):
-            with private_environment(home):
-                tree = cleanup.enter_context(Tree(command, home / f"{name}.log", shared, cwd=home))
+            tree = cleanup.enter_context(Tree(command, home / f"{name}.log", shared, cwd=home))
             try:
                 tree.until(lambda: "Ray runtime started" in tree.log.read_text())
             except AssertionError as error:

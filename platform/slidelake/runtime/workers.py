@@ -17,7 +17,8 @@ from slidelake._util import remote
 from slidelake._util.console import log
 from slidelake._util.version import __version__
 from slidelake.errors import InputError, SlidelakeError
-from slidelake.runtime.connection import Resources, allowed_cpus, restore_home, use_scratch
+from slidelake.runtime.connection import Resources, allowed_cpus, use_scratch
+from slidelake.runtime.ray_internals import free_resources, restore_home
 
 if TYPE_CHECKING:
     import torch
@@ -50,7 +51,7 @@ def _cpus_per_gpu(node: dict[str, float]) -> int:
 def shape_workers(resources: Resources, *, cpus_alone: int) -> WorkerShape:
     """One worker per GPU with its share of the cores or, without GPUs, workers of up to `cpus_alone` cores."""
     if not resources.ray:
-        return WorkerShape(1, min(allowed_cpus(), resources.cpus or allowed_cpus()), int(resources.gpus != 0))
+        return WorkerShape(1, allowed_cpus(resources.cpus), int(resources.gpus != 0))
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     with_gpus = [node for node in nodes if node.get("GPU", 0) >= 1] if resources.gpus != 0 else []
     wanted = resources.gpus or 0
@@ -82,13 +83,10 @@ def reshape(earlier: WorkerShape | None, measure: Callable[[], WorkerShape]) -> 
 
 def vacant(shape: WorkerShape) -> WorkerShape:
     """Fewer workers, if other jobs hold part of the cluster. Our own last ones take a moment to let go."""
-    from ray._private.state import available_resources_per_node
-
     needs = {name: amount for name, amount in {"CPU": shape.cpus, "GPU": shape.gpus}.items() if amount}
     deadline = time.monotonic() + _RELEASE_S
     while True:
-        nodes = available_resources_per_node().values()
-        room = int(sum(min(free.get(name, 0) // amount for name, amount in needs.items()) for free in nodes))
+        room = int(sum(min(free.get(name, 0) // amount for name, amount in needs.items()) for free in free_resources()))
         if room >= shape.count or time.monotonic() > deadline:
             return replace(shape, count=min(shape.count, room or shape.count))
         time.sleep(0.1)
@@ -141,7 +139,7 @@ def check_nodes(uris: Sequence[str]) -> None:
                 return "it has slidelake {} and pylance {}, not {} and {}. Install the same".format(*found, *versions)
             if own_server and "AWS_ENDPOINT_URL" not in os.environ:  # it would ask Amazon for our bucket
                 return "it lacks AWS_ENDPOINT_URL. Give every node the same S3 settings, before Ray starts there"
-            import_module("slidelake.runtime.connection").restore_home()
+            import_module("slidelake.runtime.ray_internals").restore_home()
             return import_module("slidelake.runtime.workers").unseen(uris)
         except ImportError as error:
             return f"slidelake is not installed there ({error}). Install it on every node"

@@ -26,6 +26,7 @@ from slidelake._util.console import log, progress
 from slidelake.data.store.store import Store
 from slidelake.errors import SlidelakeError
 from slidelake.runtime.connection import Resources, allowed_cpus
+from slidelake.runtime.ray_internals import found_no_room, memory_limit
 from slidelake.runtime.workers import WorkerShape, check_nodes, enter_worker, reshape, settle, vacant
 from slidelake.training.loop import Peers
 from slidelake.workflows.study.fit_groups import BagSource, Clustering, FitGroup
@@ -129,11 +130,9 @@ class _Job:
 
 def available_memory() -> float:
     """Of this machine, this container and this Slurm job."""
-    from ray._common.utils import get_system_memory
-
     per_node, per_cpu = (float(os.environ.get(f"SLURM_MEM_PER_{it}", 0)) for it in ("NODE", "CPU"))
     slurm = 2**20 * (per_node or per_cpu * allowed_cpus()) or math.inf
-    return min(psutil.virtual_memory().available, get_system_memory(), slurm)
+    return min(psutil.virtual_memory().available, memory_limit(), slurm)
 
 
 def _worker(job: _Job, queue: Any) -> None:
@@ -159,7 +158,7 @@ def _worker(job: _Job, queue: Any) -> None:
 def _train_on_workers(job: _Job, on_event: Callable[[Any], None]) -> None:
     from ray.train import TrainingFailedError
 
-    from slidelake.runtime.train_launch import found_no_room, launch
+    from slidelake.runtime.train_launch import launch
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     queue = ray.remote(num_cpus=0, scheduling_strategy=here)(WorkQueue).remote(job.items())
