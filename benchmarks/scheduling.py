@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from slidelake.data.store.store import Store, StoredExtractor
 from slidelake.data.store.vectors import Staged, slide_rows
 from slidelake.encoders.inference.job import Job, Outcome
 from slidelake.runtime.connection import Resources, private_ray
-from slidelake.workflows.embed.actor import Embedder, Setup, Task
+from slidelake.workflows.embed.actor import ActorSetup, Embedder, SlideTask
 from slidelake.workflows.embed.embed_slides import Limits, run_tasks
 
 NAME, DIM, CHUNK, PATCHES_PER_S = "simulated", 1536, 32, 1200
@@ -66,9 +67,12 @@ def schedule(sizes, latency, actors):
     with tempfile.TemporaryDirectory() as name:
         (arrivals := Path(name, "arrivals")).mkdir()
         store, table = new_lake(Path(name, "lake"), len(sizes))
-        tasks = [Task(Job("none", 0.5, (NAME,), number=at), identity(at), size) for at, size in enumerate(sizes)]
-        began, actor = time.time(), simulated_actor(sizes, latency, actors, arrivals)
-        run_tasks(store, tasks, Setup({}, {NAME: table}, {}), Resources(), Limits(), [], actor=actor)
+        slides = [identity(at) | {"stamp": None, "whole_digest": "known"} for at in range(len(sizes))]
+        tasks = [SlideTask(Job("none", 0.5, (NAME,), number=at), slides[at], size) for at, size in enumerate(sizes)]
+        actor = simulated_actor(sizes, latency, actors, arrivals)
+        began = time.time()
+        with mock.patch("slidelake.workflows.embed.actor_pool.Embedder", actor):
+            run_tasks(store, tasks, ActorSetup([], {NAME: table}, {}), Resources(), Limits(), [])
         ended, ready = time.time(), max(it.stat().st_mtime for it in arrivals.iterdir())
         assert table.open().count_rows() == sum(sizes)
         return ready - began, ended - ready, table.open().version - 1

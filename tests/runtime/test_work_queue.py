@@ -5,8 +5,8 @@ from slidelake.workflows.study.work_queue import WAIT, WorkItem, WorkQueue
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.floats(1, 100), st.booleans()), max_size=20), st.integers(1, 4))
-def test_each_ticket_goes_out_once_and_no_fit_before_the_clustering_is_done(described, workers):
-    items = [WorkItem(number, *it) for number, it in enumerate(described)]
+def test_each_item_goes_out_once_and_no_fit_before_the_clustering_is_done(described, workers):
+    items = [WorkItem(number, *fields) for number, fields in enumerate(described)]
     queue, held, done = WorkQueue(items), dict.fromkeys(range(workers)), []
     while held:
         for worker, last in list(held.items()):
@@ -16,7 +16,7 @@ def test_each_ticket_goes_out_once_and_no_fit_before_the_clustering_is_done(desc
                 continue
             held[worker] = None if number == WAIT else number
             if number != WAIT and not items[number].first:
-                assert {it.number for it in items if it.first} <= set(done)
+                assert {item.number for item in items if item.first} <= set(done)
     assert sorted(done) == list(range(len(items)))
 
 

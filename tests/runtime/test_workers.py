@@ -2,7 +2,7 @@ import pytest
 
 from slidelake.errors import InputError, SlidelakeError
 from slidelake.runtime.connection import Resources, allowed_cpus
-from slidelake.runtime.workers import WorkerShape, reshape, settle, shape_workers
+from slidelake.runtime.workers import WorkerShape, prepare_worker, reshape, shape_workers
 
 HEAD, GPU_NODE = {}, {"CPU": 32, "GPU": 4}
 
@@ -10,7 +10,7 @@ HEAD, GPU_NODE = {}, {"CPU": 32, "GPU": 4}
 def shape(monkeypatch, nodes, **resources):
     dead = {"Alive": False, "Resources": {"CPU": 1, "GPU": 8}}
     monkeypatch.setattr("ray.nodes", lambda: [dead, *({"Alive": True, "Resources": it} for it in nodes)])
-    return shape_workers(Resources(**resources), cpus_alone=4)
+    return shape_workers(Resources(**resources))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_slurm_allocation_limits_the_cores(monkeypatch):
 
 def test_a_worker_that_does_not_see_the_lake_refuses_to_work(tmp_path):
     with pytest.raises(SlidelakeError, match=r"does not see .*unmounted"):
-        settle(Resources(), [str(tmp_path / "unmounted")])
+        prepare_worker(Resources(), [str(tmp_path / "unmounted")])
 
 
 def test_an_unusable_scratch_folder_is_wrong_input(cli, tmp_path):

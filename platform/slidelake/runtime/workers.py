@@ -1,14 +1,15 @@
 """How many workers a cluster can hold, and whether they can do the job."""
 
+import logging
 import math
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module, metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -23,14 +24,16 @@ from slidelake.runtime.ray_internals import free_resources, restore_home
 if TYPE_CHECKING:
     import torch
 
+NO_ROOM = "No worker is running yet. The cluster may be busy or still growing: see `ray status`."
 _MOST_CPUS_PER_GPU = 16
 _ANSWER_S = 60
 _RELEASE_S = 10
-_WORKING = {"CPU", "GPU"}
 
 
 @dataclass(frozen=True)
 class WorkerShape:
+    """How many workers a job has, and the cores and GPUs of each."""
+
     count: int
     cpus: int
     """0 where none can be reserved, as on nodes that have yet to come: the worker takes its share of its node's."""
@@ -38,6 +41,7 @@ class WorkerShape:
 
     @property
     def threads(self) -> int:
+        """The number of threads that the worker in this process should use."""
         if self.cpus:
             return self.cpus
         here = ray.get_runtime_context().get_node_id()
@@ -48,8 +52,8 @@ def _cpus_per_gpu(node: dict[str, float]) -> int:
     return min(_MOST_CPUS_PER_GPU, int(node.get("CPU", 0) // node.get("GPU", 1)))
 
 
-def shape_workers(resources: Resources, *, cpus_alone: int) -> WorkerShape:
-    """One worker per GPU with its share of the cores or, without GPUs, workers of up to `cpus_alone` cores."""
+def shape_workers(resources: Resources, *, cpus_alone: int = 4) -> WorkerShape:
+    """Plan a worker for each GPU with its share of the cores or, without GPUs, workers of up to `cpus_alone` cores."""
     if not resources.ray:
         return WorkerShape(1, allowed_cpus(resources.cpus), int(resources.gpus != 0))
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -71,7 +75,7 @@ def shape_workers(resources: Resources, *, cpus_alone: int) -> WorkerShape:
 
 
 def reshape(earlier: WorkerShape | None, measure: Callable[[], WorkerShape]) -> WorkerShape:
-    """A job whose nodes have all been taken away waits for them: it neither fails, nor goes on without GPUs."""
+    """Measure the cluster again. A job that has lost its nodes keeps its `earlier` shape, and so waits for them."""
     try:
         shape = measure()
     except InputError:
@@ -81,8 +85,8 @@ def reshape(earlier: WorkerShape | None, measure: Callable[[], WorkerShape]) -> 
     return earlier if earlier and earlier.gpus > shape.gpus else shape
 
 
-def vacant(shape: WorkerShape) -> WorkerShape:
-    """Fewer workers, if other jobs hold part of the cluster. Our own last ones take a moment to let go."""
+def fit_to_free(shape: WorkerShape) -> WorkerShape:
+    """Plan fewer workers if other jobs hold part of the cluster. Our own last ones get a moment to let go."""
     needs = {name: amount for name, amount in {"CPU": shape.cpus, "GPU": shape.gpus}.items() if amount}
     deadline = time.monotonic() + _RELEASE_S
     while True:
@@ -92,16 +96,16 @@ def vacant(shape: WorkerShape) -> WorkerShape:
         time.sleep(0.1)
 
 
-def settle(resources: Resources, uris: Sequence[str]) -> None:
-    """What a worker does first. Its node may have joined after `check_nodes`, and must not start a lake of its own."""
+def prepare_worker(resources: Resources, uris: Sequence[str] = ()) -> None:
+    """Set a worker's process up, and check that it sees `uris`: its node may have joined after `check_nodes`."""
     restore_home()
     use_scratch(resources.scratch)
     remote.sweep_copies()
-    if problem := unseen(uris, patient=True):
+    if problem := _access_problem(uris, patient=True):
         raise SlidelakeError(f"The node {socket.gethostname()} cannot work: {problem}.")
 
 
-def unseen(uris: Sequence[str], *, patient: bool = False) -> str | None:
+def _access_problem(uris: Sequence[str], *, patient: bool = False) -> str | None:
     for uri in uris:
         try:
             if not (remote.patiently(partial(remote.exists, uri), uri) if patient else remote.exists(uri)):
@@ -111,9 +115,8 @@ def unseen(uris: Sequence[str], *, patient: bool = False) -> str | None:
     return None
 
 
-def enter_worker(shape: WorkerShape) -> "torch.device":
-    """Set PyTorch up for the resources that Ray gave this process."""
-    restore_home()
+def prepare_torch(shape: WorkerShape) -> "torch.device":
+    """Set PyTorch up for the resources that Ray gave this worker, and return its device."""
     import torch
 
     from slidelake._util.devices import CPU, choose_device
@@ -125,14 +128,36 @@ def enter_worker(shape: WorkerShape) -> "torch.device":
     return device
 
 
+def raise_or_log(events: Iterable[Any]) -> Iterator[Any]:
+    """Raise the errors and log the messages that workers have sent, and yield their other events."""
+    for event in events:
+        if isinstance(event, Exception):
+            raise event
+        if isinstance(event, logging.LogRecord):
+            log.handle(event)
+        else:
+            yield event
+
+
+def start_on_nodes(function: Callable[[], Any], nodes: Iterable[dict[str, Any]], **options: Any) -> dict[Any, str]:
+    """Start `function` once on each node. Return each call's reference, with its node's host name."""
+    task = ray.remote(max_retries=0, **options)(function)
+    calls = {}
+    for node in nodes:
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        calls[task.options(scheduling_strategy=there).remote()] = node["NodeManagerHostname"]
+    return calls
+
+
 def check_nodes(uris: Sequence[str]) -> None:
     """Fail at once unless every node that can hold a worker has our versions and can see each of `uris`."""
     if not ray.is_initialized():
         return
     buckets = any(map(remote.is_remote, uris))
-    versions, own_server = (__version__, metadata.version("pylance")), buckets and "AWS_ENDPOINT_URL" in os.environ
+    versions = __version__, metadata.version("pylance")
+    own_server = buckets and "AWS_ENDPOINT_URL" in os.environ
 
-    def look() -> str | None:  # nested, so that it travels by value to a node that lacks slidelake
+    def find_problem() -> str | None:  # nested, so that it travels by value to a node that lacks slidelake
         try:
             found = import_module("slidelake").__version__, metadata.version("pylance")
             if found != versions:
@@ -140,16 +165,15 @@ def check_nodes(uris: Sequence[str]) -> None:
             if own_server and "AWS_ENDPOINT_URL" not in os.environ:  # it would ask Amazon for our bucket
                 return "it lacks AWS_ENDPOINT_URL. Give every node the same S3 settings, before Ray starts there"
             import_module("slidelake.runtime.ray_internals").restore_home()
-            return import_module("slidelake.runtime.workers").unseen(uris)
+            return import_module("slidelake.runtime.workers")._access_problem(uris)
         except ImportError as error:
             return f"slidelake is not installed there ({error}). Install it on every node"
 
     # This node's workers share our files, but not our S3 settings.
     skipped = None if buckets else ray.get_runtime_context().get_node_id()
-    nodes = [it for it in ray.nodes() if it["Alive"] and it["NodeID"] != skipped and it["Resources"].keys() & _WORKING]
-    task = ray.remote(num_cpus=0, max_retries=0)(look)
-    places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
-    for node, answer in zip(nodes, [task.options(scheduling_strategy=it).remote() for it in places], strict=True):
+    working = [node for node in ray.nodes() if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}]
+    others = [node for node in working if node["NodeID"] != skipped]
+    for answer, host in start_on_nodes(find_problem, others, num_cpus=0).items():
         try:
             problem = ray.get(answer, timeout=_ANSWER_S)
         except ray.exceptions.GetTimeoutError:
@@ -159,4 +183,4 @@ def check_nodes(uris: Sequence[str]) -> None:
         except ray.exceptions.RayError:
             continue  # it has just left the cluster
         if problem:
-            raise SlidelakeError(f"The node {node['NodeManagerHostname']} cannot work: {problem}.")
+            raise SlidelakeError(f"The node {host} cannot work: {problem}.")

@@ -19,8 +19,10 @@ _USUAL_ENCODERS = {"cpu": "resnet18", "cuda": "uni"}
 
 
 def examine(device: torch.device, threads: int, encoder: Encoder | None) -> Iterator[tuple[str, str]]:
-    """Each finding, under its heading, as soon as it is known. A trial that fails raises `SlidelakeError`."""
-    gpus, scratch, memory = Counter(installed_gpus()), tempfile.gettempdir(), psutil.virtual_memory()
+    """Yield each finding, with its heading, as soon as it is known. A trial that fails raises `SlidelakeError`."""
+    gpus = Counter(installed_gpus())
+    scratch = tempfile.gettempdir()
+    memory = psutil.virtual_memory()
     yield "GPUs", "; ".join(f"{count} × {name}" for name, count in gpus.items()) or "none"
     yield "PyTorch", torch.__version__ + (f", built for CUDA {torch.version.cuda}" if torch.version.cuda else "")
     yield "Worker", f"{_describe(device)}, with {counted(threads, 'core')}"
@@ -28,15 +30,15 @@ def examine(device: torch.device, threads: int, encoder: Encoder | None) -> Iter
     yield "Scratch", f"{shutil.disk_usage(scratch).free / 1e9:,.0f} GB free in {scratch}"
 
     encoder = encoder or ENCODERS[_USUAL_ENCODERS[device.type]]
-    trial = try_embedding(encoder, device, threads)
-    yield "Embedding", f"{encoder.name} agrees with float32 on the CPU (cosine {trial.cosine:.4f})"
-    decimals = 0 if trial.patches_per_s >= 10 else 1
-    yield "Rate", f"{trial.patches_per_s:,.{decimals}f} patches/s for this worker, on a synthetic 40× JPEG slide"
-    if trial.waited > STARVED_SHARE:
+    cosine, patches_per_s, waited = try_embedding(encoder, device, threads)
+    yield "Embedding", f"{encoder.name} agrees with float32 on the CPU (cosine {cosine:.4f})"
+    decimals = 0 if patches_per_s >= 10 else 1
+    yield "Rate", f"{patches_per_s:,.{decimals}f} patches/s for this worker, on a synthetic 40× JPEG slide"
+    if waited > STARVED_SHARE:
         limit = "decoding, so more cores for each worker would help"
     else:
         limit = "the GPU" if device.type == "cuda" else "the encoder on the CPU"
-    yield "Limited by", f"{limit}: the encoder waited for pixels {trial.waited:.0%} of the time"
+    yield "Limited by", f"{limit}: the encoder waited for pixels {waited:.0%} of the time"
 
     difference = try_training(device)
     agreement = "" if difference is None else f", and its outputs are within {difference:.0e} of the CPU's"

@@ -4,7 +4,6 @@ import itertools
 import math
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -36,18 +35,13 @@ _TIMED_S = 3.0
 _LARGEST_DIFFERENCE = 0.02
 
 
-@dataclass(frozen=True)
-class EmbeddingTrial:
-    cosine: float
-    """The least, to float32 on the CPU."""
-    patches_per_s: float
-    waited: float
-    """The share of the time for which the device waited for pixels."""
+def try_embedding(encoder: Encoder, device: torch.device, threads: int) -> tuple[float, float, float]:
+    """Embed a synthetic slide with random weights, which cost the same as the real ones and need no download.
 
-
-def try_embedding(encoder: Encoder, device: torch.device, threads: int) -> EmbeddingTrial:
-    """With random weights, which cost the same as the real ones and need no download."""
-    weights, recipe = random_weights(encoder), Recipe(mpp=encoder.mpp, patch_px=encoder.patch_px)
+    Return the least cosine to float32 on the CPU, the patches a second, and the share of time spent waiting for pixels.
+    """
+    weights = random_weights(encoder)
+    recipe = Recipe(mpp=encoder.mpp, patch_px=encoder.patch_px)
     extractor = Extractor(
         name=encoder.name, encoder=encoder, weights_digest=weights.digest, dim=weights.dim, recipe=recipe
     )
@@ -56,28 +50,29 @@ def try_embedding(encoder: Encoder, device: torch.device, threads: int) -> Embed
         tiles = max(_SLIDE_TILES[device.type], math.ceil(recipe.patch_px * recipe.mpp / _MPP / 100))  # 2 × 2 patches
         path = str(Path(folder, "synthetic.svs"))
         write_slide(Path(path), draw_texture(8 * _TILE), _MPP, tile=_TILE, side=tiles * _TILE, quality=80)
-        whole, few = Job(path, _MPP, (encoder.name,)), Job(path, _MPP, (encoder.name,), sample=_COMPARED_PATCHES)
+        whole = Job(path, _MPP, (encoder.name,))
+        few = Job(path, _MPP, (encoder.name,), sample=_COMPARED_PATCHES)
         (expected,) = Engine(*arguments, CPU, threads=threads, tuning=Tuning(torch.float32)).embed([few])
         engine = Engine(*arguments, device, threads=threads)
         (found,) = engine.embed([few])
         cosine = _compare(found, expected, encoder.name)
 
         started = time.perf_counter()
-        timed = list(engine.embed(itertools.takewhile(lambda _: _in_time(started), itertools.repeat(whole))))
+        jobs = itertools.takewhile(lambda _: time.perf_counter() - started < _TIMED_S, itertools.repeat(whole))
+        timed = list(engine.embed(jobs))
         seconds = time.perf_counter() - started
-    if failures := [outcome.failure for outcome in timed if outcome.failure]:
+    _require_success(*timed)
+    patches = sum(len(outcome.corners) for outcome in timed)
+    return cosine, patches / seconds, sum(outcome.waited_s for outcome in timed) / seconds
+
+
+def _require_success(*outcomes: Outcome) -> None:
+    if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
         raise SlidelakeError(f"The synthetic slide failed: {failures[0]}.")
-    patches, waited = sum(len(outcome.corners) for outcome in timed), sum(outcome.waited_s for outcome in timed)
-    return EmbeddingTrial(cosine, patches / seconds, waited / seconds)
-
-
-def _in_time(started: float) -> bool:
-    return time.perf_counter() - started < _TIMED_S
 
 
 def _compare(found: Outcome, expected: Outcome, name: str) -> float:
-    if failure := found.failure or expected.failure:
-        raise SlidelakeError(f"The synthetic slide failed: {failure}.")
+    _require_success(found, expected)
     ours, reference = (torch.from_numpy(outcome.vectors[name]).double() for outcome in (found, expected))
     cosine = torch.cosine_similarity(ours, reference).min().item()
     # Random weights give all patches similar vectors, so each must also be nearest to its own.
@@ -91,11 +86,12 @@ def _compare(found: Outcome, expected: Outcome, name: str) -> float:
 
 
 def try_training(device: torch.device) -> float | None:
-    """Fit attMIL to a planted signal. Returns the largest difference from the CPU's outputs, unless this is the CPU."""
+    """Fit attMIL to a planted signal. Return the largest difference from the CPU's outputs, unless this is the CPU."""
     random = np.random.default_rng(0)
     severity = random.random((48, 1))
     patients = [Patches((random.normal(size=(64, 32)) + 2 * own).astype(np.float16)) for own in severity]
-    everyone, task = np.arange(len(patients)), Regression()
+    everyone = np.arange(len(patients))
+    task = Regression()
     splits = [Split(0, fold, everyone[fold:32], everyone[32:40], everyone[40:], everyone) for fold in range(2)]
     settings = {"extractor": "synthetic", "epochs": 3, "batch_size": 4, "learning_rate": 1e-3}
 

@@ -1,7 +1,5 @@
 """The embedding actor: it asks for slides, embeds them, and writes them for the driver to commit."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import logging.handlers
@@ -9,7 +7,7 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -21,52 +19,56 @@ import ray
 from slidelake._util import remote
 from slidelake._util.console import log
 from slidelake._util.threads import ahead
+from slidelake.data.ingest.slide_table import SlideRow
 from slidelake.data.store.vectors import Staged, VectorTable, slide_rows
 from slidelake.encoders.extractor import Extractor
 from slidelake.encoders.inference.job import Job, Outcome
 from slidelake.errors import SlidelakeError
 from slidelake.runtime.connection import Resources
-from slidelake.runtime.workers import WorkerShape, enter_worker, settle
+from slidelake.runtime.workers import WorkerShape, prepare_torch, prepare_worker
 from slidelake.slides import files
+from slidelake.workflows.embed.commits import slide_identity
 
-_GATHER_S, _STOP_S = 0.5, 10
+_GATHER_S = 0.5
+_STOP_S = 10
 
 
 @dataclass(frozen=True)
-class Task:
+class SlideTask:
+    """One pass over a slide. Its `size` is in proportion to the time that it takes."""
+
     job: Job
-    identity: dict[str, Any]
-    """The slide's cohort, patient, name and revision."""
+    slide: SlideRow
     size: int
-    stamp: str | None = None
-    """The file's size and time, which must still stand once it is embedded."""
-    needs_digest: bool = False
 
 
 @dataclass(frozen=True)
-class Setup:
-    extractors: Mapping[str, Extractor]
+class ActorSetup:
+    """What all actors of a job share. `weights` are arrays, or Ray's references to them, by digest."""
+
+    extractors: Sequence[Extractor]
     tables: Mapping[str, VectorTable]
     weights: Mapping[str, Any]
-    """By digest: arrays or, `in_ray`, references to them."""
-    in_ray: bool = True
     fetch_ahead: bool = False
 
 
-@dataclass(frozen=True)
-class Wants:
-    """The actor has room for a slide. It waits for an answer, which is None if there is none for it now."""
+class SlideRequest:
+    """The actor has room for a slide. It waits for an answer, which is None if there is no slide for it now."""
 
 
 @dataclass(frozen=True)
-class Advanced:
+class Progress:
+    """A further share of a slide has been read."""
+
     number: int
     share: float
     patches: int
 
 
 @dataclass(frozen=True)
-class Done:
+class SlideResult:
+    """A slide has failed, or its vectors are written and ready to be committed."""
+
     number: int
     failure: str | None = None
     staged: dict[str, Staged] = field(default_factory=dict)
@@ -77,53 +79,59 @@ class Done:
     whole_digest: str | None = None
 
 
-Event = Wants | Advanced | Done | logging.LogRecord | Exception
+Event = SlideRequest | Progress | SlideResult | logging.LogRecord | Exception
 
 
 class Embedder:
-    def __init__(self, setup: Setup, shape: WorkerShape, resources: Resources) -> None:
-        self._setup, self._shape, self._resources = setup, shape, resources
+    """Embeds slides on a thread of its own, either as a Ray actor or in the driver's process."""
+
+    def __init__(self, setup: ActorSetup, shape: WorkerShape, resources: Resources) -> None:
+        self._setup = setup
+        self._shape = shape
+        self._resources = resources
         self._stopped = False
-        self._inbox: queue.Queue[Task | None] = queue.Queue()
+        self._inbox: queue.Queue[SlideTask | None] = queue.Queue()
         self._outbox: queue.Queue[Event] = queue.Queue()
-        self._open: dict[int, tuple[Task, ExitStack, Future[str] | None]] = {}
+        self._open: dict[int, tuple[SlideTask, ExitStack, Future[str] | None]] = {}
         self._hasher = ThreadPoolExecutor(1, "hash")
-        if setup.in_ray:
+        if resources.ray:
             log.addHandler(logging.handlers.QueueHandler(self._outbox))
-        self._thread = threading.Thread(target=self._guarded, args=[self._work], daemon=True)
+        self._thread = threading.Thread(target=self._reporting_errors, args=[self._work], daemon=True)
         self._thread.start()
 
-    def stop(self) -> None:
-        """In the driver's own process, where there is no actor to kill."""
+    def close(self) -> None:
+        """Stop working. This is for the driver's own process, where there is no actor to kill."""
         self._stopped = True
         self.give(None)
         self._thread.join(_STOP_S)
         self._hasher.shutdown(wait=False, cancel_futures=True)
 
-    def give(self, task: Task | None) -> None:
+    def give(self, task: SlideTask | None) -> None:
+        """Answer a `SlideRequest`."""
         self._inbox.put(task)
 
     def events(self) -> list[Event]:
-        """What has happened since the last call; waits for something to. Mere progress is gathered for a while."""
-        events, deadline = [self._outbox.get()], time.monotonic() + _GATHER_S
+        """Wait for an event, and return all since the last call. Mere progress is gathered for a while."""
+        events = [self._outbox.get()]
+        deadline = time.monotonic() + _GATHER_S
         with suppress(queue.Empty):
-            while isinstance(events[-1], Advanced):
+            while isinstance(events[-1], Progress):
                 events.append(self._outbox.get(timeout=max(0, deadline - time.monotonic())))
         while not self._outbox.empty():
             events.append(self._outbox.get())
         return events
 
     def load(self) -> Callable[..., Iterator[Outcome]]:
-        """The function from jobs to outcomes."""
+        """Load the encoders, and return the function from jobs to outcomes."""
         from slidelake.encoders.inference.engine import Engine
 
-        device = enter_worker(self._shape)
+        device = prepare_torch(self._shape)
         weights = self._setup.weights
-        if self._setup.in_ray:
+        if self._resources.ray:
             weights = {digest: ray.get(reference) for digest, reference in weights.items()}
-        return Engine(self._setup.extractors.values(), weights, device, threads=self._shape.threads).embed
+        return Engine(self._setup.extractors, weights, device, threads=self._shape.threads).embed
 
-    def _guarded(self, function: Any, *arguments: Any) -> None:
+    def _reporting_errors(self, function: Any, *arguments: Any) -> None:
         try:
             function(*arguments)
         except Exception as error:
@@ -131,7 +139,7 @@ class Embedder:
             self._outbox.put(error)
 
     def _work(self) -> None:
-        settle(self._resources, [table.uri for table in self._setup.tables.values()])
+        prepare_worker(self._resources, [table.uri for table in self._setup.tables.values()])
         embed = self.load()
         with ThreadPoolExecutor(1, "write") as writer:
             written = writer.submit(lambda: None)
@@ -139,14 +147,14 @@ class Embedder:
                 jobs = ahead(self._fetched(), depth=1) if self._setup.fetch_ahead else self._fetched()
                 for outcome in embed(jobs, advance=self._advance):
                     written.result()  # a slow store must not let outcomes pile up
-                    written = writer.submit(self._guarded, self._write, outcome)
+                    written = writer.submit(self._reporting_errors, self._write, outcome)
                 written.result()
-                if not self._setup.in_ray:
+                if not self._resources.ray:
                     return
 
     def _fetched(self) -> Iterator[Job]:
         while True:
-            self._outbox.put(Wants())
+            self._outbox.put(SlideRequest())
             if self._stopped or (task := self._inbox.get()) is None:
                 return
             try:
@@ -155,20 +163,20 @@ class Embedder:
                 if remote.is_outage(error):
                     raise  # it is no fault of this slide's
                 cause = f"it could not be fetched ({error}). Check the file, and the space on --scratch"
-                self._outbox.put(Done(task.job.number, cause))
+                self._outbox.put(SlideResult(task.job.number, cause))
 
-    def _fetch(self, task: Task) -> Job:
+    def _fetch(self, task: SlideTask) -> Job:
         copy = ExitStack()
         path = copy.enter_context(remote.local_copy(task.job.uri))
-        # While the slide is embedded, so that the two share one read of the disk and the device waits for neither.
-        digest = self._hasher.submit(files.whole_digest, path) if task.needs_digest else None
+        # Hashing runs beside embedding, so that the two share one read of the disk and the device waits for neither.
+        digest = None if task.slide["whole_digest"] else self._hasher.submit(files.whole_digest, path)
         self._open[task.job.number] = task, copy, digest
         return replace(task.job, uri=str(path))
 
     def _advance(self, job: Job, share: float, patches: int) -> None:
         if self._stopped:
             raise SlidelakeError("Stopped.")
-        self._outbox.put(Advanced(job.number, share, patches))
+        self._outbox.put(Progress(job.number, share, patches))
 
     def _write(self, outcome: Outcome) -> None:
         task, copy, digest = self._open.pop(outcome.job.number)
@@ -187,9 +195,9 @@ class Embedder:
                 tissue=outcome.tissue_shares,
                 sharpness=outcome.sharpness,
                 **(asdict(outcome.quality) if outcome.quality else {}),
-                **task.identity,
+                **slide_identity(task.slide),
             )
             table = self._setup.tables[name]
             staged[name] = remote.patiently(functools.partial(table.stage, [rows]), table.uri)
         counts = outcome.unreadable, outcome.background, outcome.worked_s, outcome.waited_s
-        self._outbox.put(Done(task.job.number, outcome.failure, staged, *counts, whole_digest))
+        self._outbox.put(SlideResult(task.job.number, outcome.failure, staged, *counts, whole_digest))

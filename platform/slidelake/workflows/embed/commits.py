@@ -3,9 +3,10 @@
 import datetime
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -20,62 +21,80 @@ _GAP_PER_COMMIT = 30  # each commit writes the table's whole manifest, so they t
 _DIGEST_GAP_S = 300  # each record rewrites `slides`; without its digest, a touched slide is embedded again
 
 
-class Committer:
+class Failure(NamedTuple):
+    """Why a slide has no vectors from some extractors."""
+
+    slide: SlideRow
+    extractors: Sequence[str]
+    cause: str
+
+
+def slide_identity(slide: SlideRow) -> dict[str, Any]:
+    """Return the columns that tie a vector or a failure to its slide."""
+    return {key: slide[key] for key in ("cohort", "patient", "slide", "revision")}
+
+
+class Committer(AbstractContextManager):
+    """Commits the vectors of finished slides, in groups, on a thread of its own."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._waiting: list[tuple[Mapping[str, Any], Mapping[str, Staged]]] = []
+        self._waiting: list[tuple[SlideRow, Mapping[str, Staged]]] = []
         self._thread = ThreadPoolExecutor(1, "commit")
         self._running: Future[None] = self._thread.submit(lambda: None)
         self._due = 0.0
 
-    def __enter__(self) -> Self:
-        return self
+    def add(self, slide: SlideRow, staged: Mapping[str, Staged]) -> None:
+        """Include a slide's vectors, which are given by extractor, in the next commit."""
+        self._waiting.append((slide, staged))
 
-    def __exit__(self, *_: object) -> None:
-        """Whatever has stopped the job, the slides that are finished are kept."""
-        with self._thread:
-            self._start().result()
-
-    def add(self, identity: Mapping[str, Any], staged: Mapping[str, Staged]) -> None:
-        self._waiting.append((identity, staged))
-
-    def tick(self) -> None:
+    def commit_if_due(self) -> None:
+        """Start a commit, unless the last is too recent."""
         if self._waiting and self._running.done() and time.monotonic() >= self._due:
             self._start()
 
+    def __exit__(self, *_: object) -> None:
+        """Commit the slides that are finished, whatever has stopped the job."""
+        with self._thread:
+            self._start().result()
+
     def _start(self) -> Future[None]:
         self._running.result()
-        commit, self._waiting = functools.partial(self._commit, self._waiting), []
+        commit = functools.partial(self._commit, self._waiting)
+        self._waiting = []
         self._running = self._thread.submit(remote.patiently, commit, self._store.root)
         return self._running
 
-    def _commit(self, slides: list[tuple[Mapping[str, Any], Mapping[str, Staged]]]) -> None:
+    def _commit(self, slides: list[tuple[SlideRow, Mapping[str, Staged]]]) -> None:
         started = time.monotonic()
         # A slide that was removed or changed meanwhile must not come back.
         current = set(self._store["slides"].read(["revision"])["revision"].to_pylist())
         for name in {name for _, staged in slides for name in staged}:
-            parts = [staged[name] for identity, staged in slides if name in staged and identity["revision"] in current]
+            parts = [staged[name] for slide, staged in slides if name in staged and slide["revision"] in current]
             self._store.vectors(self._store.extractor(name)).commit(parts)
         now = time.monotonic()
         self._due = now + min(60, max(_SHORTEST_GAP_S, _GAP_PER_COMMIT * (now - started)))
 
 
-def record_failures(store: Store, failures: list[dict[str, Any]]) -> None:
-    """Each is a slide's identity, with `extractor` and `cause`."""
-    table, now = store["failures"], datetime.datetime.now(datetime.UTC)
+def record_failures(store: Store, failures: Sequence[Failure]) -> None:
+    """Store the failures, in place of any earlier ones of the same slide and extractor."""
+    table = store["failures"]
+    now = datetime.datetime.now(datetime.UTC)
+    new = [
+        slide_identity(slide) | {"extractor": name, "cause": cause, "time": now}
+        for slide, names, cause in failures
+        for name in names
+    ]
 
-    def key(row: Mapping[str, Any]) -> tuple[str, ...]:
-        return row["cohort"], row["slide"], row["extractor"]
-
-    def add(rows: pa.Table) -> pa.Table:
-        latest = {key(row): row for row in rows.to_pylist()} | {key(row): row | {"time": now} for row in failures}
+    def add(old: pa.Table) -> pa.Table:
+        latest = {(row["cohort"], row["slide"], row["extractor"]): row for row in [*old.to_pylist(), *new]}
         return table.rows(latest.values())
 
     if failures:
         table.change(add)
 
 
-class DigestRecorder:
+class DigestRecorder(AbstractContextManager):
     """Records the whole digests of embedded slides, which later tell a touched file from an edited one."""
 
     def __init__(self, store: Store) -> None:
@@ -83,16 +102,14 @@ class DigestRecorder:
         self._waiting: dict[str, list[SlideRow]] = {}  # by cohort
         self._due = time.monotonic() + _DIGEST_GAP_S
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._record()
-
     def add(self, slide: SlideRow) -> None:
+        """Record a slide's digest, now or with later ones."""
         self._waiting.setdefault(slide["cohort"], []).append(slide)
         if time.monotonic() >= self._due:
             self._record()
+
+    def __exit__(self, *_: object) -> None:
+        self._record()
 
     def _record(self) -> None:
         while self._waiting:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class Request(Settings):
+    """An extractor as a user asks for it, on the command line or in a study file."""
+
     encoder: str
     """An encoder, or an extractor of the lake, whose settings are then the defaults."""
     name: str | None = None
@@ -30,20 +32,20 @@ class Request(Settings):
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """An extractor but for its weights, which take seconds to load."""
+class ExtractorPlan:
+    """An extractor whose settings are decided, but whose weights are not loaded: that takes seconds."""
 
     name: str
     encoder: Encoder
     recipe: Recipe
     precision: Precision
     stored: StoredExtractor | None
-    doubtful: bool
-    """Whether the weights may differ from those of the stored vectors."""
+    weights_may_differ: bool
     weights_digest: str | None = None
     """The only weights that will do, where a model says so."""
 
     def load(self) -> tuple[Extractor, Weights]:
+        """Load the weights, and refuse them unless they are those of the model and of the stored vectors."""
         from slidelake.encoders.weights import load_weights
 
         weights = load_weights(self.encoder)
@@ -56,27 +58,25 @@ class Wanted:
         return extractor, weights
 
     def with_weights(self, digest: str, dim: int) -> Extractor:
-        settings = {
-            "name": self.name,
-            "encoder": self.encoder,
-            "recipe": self.recipe,
-            "precision": self.precision,
-        }
+        """Return the extractor that these settings make with the weights of that digest."""
+        settings = {key: getattr(self, key) for key in ("name", "encoder", "recipe", "precision")}
         return Extractor(**settings, weights_digest=digest, dim=dim)
 
 
-def resolve(request: Request, store: Store, *, check: bool = True) -> Wanted:
-    """With `check`, refuses a name that the lake has already given to other settings."""
+def resolve(request: Request, store: Store, *, check: bool = True) -> ExtractorPlan:
+    """Fill in what a request leaves out. With `check`, refuse a name that the lake has given to other settings."""
     known = store.extractors()
     base = known.get(request.encoder)
     if base and base.imported and request.name:  # imported vectors may bear the name of the encoder that is meant
         base = None
     if base:
         earlier = as_extractor(base)
-        name, encoder, precision = earlier.name, earlier.encoder, request.precision or earlier.precision
-        name += "-fp8" if precision == "fp8" != earlier.precision else ""
+        encoder = earlier.encoder
+        precision = request.precision or earlier.precision
+        name = earlier.name + ("-fp8" if precision == "fp8" != earlier.precision else "")
     else:
-        encoder, precision = find_encoder(request.encoder), request.precision or "default"
+        encoder = find_encoder(request.encoder)
+        precision = request.precision or "default"
         name = encoder.name + ("-fp8" if precision == "fp8" else "")
     stored = known.get(name := request.name or name)
     if stored and request.encoder.lower() in ENCODERS:
@@ -86,21 +86,24 @@ def resolve(request: Request, store: Store, *, check: bool = True) -> Wanted:
     else:
         recipe = choose_recipe(request.recipe, {"mpp": encoder.mpp, "patch_px": encoder.patch_px})
     encoder = encoder.for_patches(recipe.patch_px)
-    if request.weights:
-        encoder = encoder.model_copy(update={"weights": request.weights.expanduser().absolute()})
-    wanted = Wanted(name, encoder, recipe, precision, stored, bool(stored) and _other_source(encoder, stored))
+    encoder = _with_weights_at(encoder, request.weights)
+    plan = ExtractorPlan(name, encoder, recipe, precision, stored, bool(stored and _has_other_source(encoder, stored)))
     if stored and check:
-        require_same(stored, as_stored(wanted.with_weights(as_extractor(stored).weights_digest, stored.dim)))
-    return wanted
+        require_same(stored, as_stored(plan.with_weights(as_extractor(stored).weights_digest, stored.dim)))
+    return plan
 
 
-def resolve_exactly(extractor: Extractor, weights: Path | None, store: Store) -> Wanted:
-    """A model's own extractor, whose weights may lie elsewhere on this machine."""
-    encoder = extractor.encoder.model_copy(update={"weights": weights.expanduser().absolute()} if weights else {})
+def resolve_exactly(extractor: Extractor, weights: Path | None, store: Store) -> ExtractorPlan:
+    """Plan a model's own extractor, whose weights may lie elsewhere on this machine."""
+    encoder = _with_weights_at(extractor.encoder, weights)
     stored = store.extractors().get(extractor.name)
-    return Wanted(
+    return ExtractorPlan(
         extractor.name, encoder, extractor.recipe, extractor.precision, stored, bool(weights), extractor.weights_digest
     )
+
+
+def _with_weights_at(encoder: Encoder, path: Path | None) -> Encoder:
+    return encoder.model_copy(update={"weights": path.expanduser().absolute()}) if path else encoder
 
 
 def _with_stored_sizes(encoder: Encoder, stored: StoredExtractor) -> Encoder:
@@ -110,8 +113,7 @@ def _with_stored_sizes(encoder: Encoder, stored: StoredExtractor) -> Encoder:
     return encoder.model_copy(update=earlier.model_dump(include={"input_px", "input_sizes", "mpp", "patch_px"}))
 
 
-def _other_source(encoder: Encoder, stored: StoredExtractor | None) -> bool:
-    assert stored
+def _has_other_source(encoder: Encoder, stored: StoredExtractor) -> bool:
     source = {"name", "hub", "file", "weights"}
     if encoder.model_dump(include=source) != as_extractor(stored).encoder.model_dump(include=source):
         return True
@@ -123,6 +125,7 @@ def _stamp(encoder: Encoder) -> str | None:
 
 
 def as_stored(extractor: Extractor) -> StoredExtractor:
+    """Describe an extractor as the lake stores it."""
     record = {
         "method": extractor.method,
         "extractor": extractor.model_dump(mode="json"),
@@ -132,6 +135,7 @@ def as_stored(extractor: Extractor) -> StoredExtractor:
 
 
 def as_extractor(stored: StoredExtractor) -> Extractor:
+    """Read an extractor from the lake's record of it."""
     if stored.imported:
         raise InputError(
             f"{stored.name} was imported from another tool, so slidelake cannot make more of its vectors. "

@@ -7,7 +7,7 @@ MOST_CRASHES = 3
 
 
 class SlideQueue:
-    """A worker holds several slides at once, so those it held when it died are tried again, each alone."""
+    """Hands out slides by number. Those that a worker held when it died are suspects, and are tried again alone."""
 
     def __init__(self, tasks: Iterable[int]) -> None:
         self._waiting = deque(tasks)
@@ -16,14 +16,15 @@ class SlideQueue:
         self._crashes: Counter[int] = Counter()
 
     def __len__(self) -> int:
-        """How many are unfinished."""
+        """Count the unfinished slides."""
         return len(self._waiting) + len(self._suspects) + sum(map(len, self._held.values()))
 
     def holds(self, worker: Hashable) -> bool:
+        """Tell whether the worker has an unfinished slide."""
         return bool(self._held.get(worker))
 
     def take(self, worker: Hashable, *, idle: int = 0) -> int | None:
-        """A worker that is busy leaves suspects to others, and the last slides to the `idle` ones."""
+        """Give the worker a slide, if any. A busy one leaves suspects to others, and the last slides to `idle` ones."""
         held = self._held.setdefault(worker, set())
         if held and (self._suspects or len(self._waiting) <= idle or any(self._crashes[task] for task in held)):
             return None
@@ -33,6 +34,7 @@ class SlideQueue:
         return task
 
     def finish(self, worker: Hashable, task: int) -> None:
+        """Note that the worker is done with a slide."""
         self._held[worker].remove(task)
 
     def lose(self, worker: Hashable, *, blame: int = 1) -> list[int]:

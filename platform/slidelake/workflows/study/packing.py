@@ -20,7 +20,7 @@ _BRIEF_VALUES = 1 << 31
 
 
 def unfinished(store: Store, wanted: Sequence[FitGroup]) -> list[FitGroup]:
-    """The fits to train, and then those that are trained but have not seen the external sets."""
+    """List the fits to train, and then those that are trained but have not seen the external sets."""
     done = finished_fits(store)
     rest = [
         replace(fits, splits={key: split for key, split in fits.splits.items() if key not in done}) for fits in wanted
@@ -33,30 +33,32 @@ def unfinished(store: Store, wanted: Sequence[FitGroup]) -> list[FitGroup]:
 
 
 def count_untrained(missing: Sequence[FitGroup]) -> int:
+    """Count the fits that need training, rather than only to be applied to external sets."""
     return sum(len(fits.splits) for fits in missing if not fits.trained)
 
 
 def is_brief(sources: Sequence[BagSource], missing: Sequence[FitGroup]) -> bool:
-    """Whether a CPU would be done with these before Ray had started."""
-    bags = (
-        len(fits.splits) * len(sources[fits.source].bags) * fits.configuration.bagging.evaluation_bags
-        for fits in missing
-    )
-    values = sum(count * bag_values(sources[fits.source], fits) for count, fits in zip(bags, missing, strict=True))
+    """Tell whether a CPU would be done with these before Ray had started."""
+    values = 0.0
+    for fits in missing:
+        source = sources[fits.source]
+        bags = len(fits.splits) * len(source.bags) * fits.configuration.bagging.evaluation_bags
+        values += bags * bag_values(source, fits)
     return not count_untrained(missing) and values < _BRIEF_VALUES
 
 
 def shape_for(resources: Resources, missing: Sequence[FitGroup], data_parallel: bool) -> WorkerShape:
+    """Plan no more workers than the fits, or with `data_parallel` the batches, can keep busy."""
     shape = shape_workers(resources, cpus_alone=1)
-    descents = [it.configuration for it in missing for _ in it.splits if it.configuration.optimiser]
+    networks = [fits.configuration for fits in missing for _ in fits.splits if fits.configuration.optimiser]
     if data_parallel:
-        sizes = [it.optimiser.batch_size for it in descents if it.optimiser]
-        if any(it.loss == "cox" for it in descents) or min(sizes, default=2) < 2:
+        sizes = [network.optimiser.batch_size for network in networks if network.optimiser]
+        if any(network.loss == "cox" for network in networks) or min(sizes, default=2) < 2:
             raise InputError(
                 "--data-parallel shares out each batch. It needs batch_size over 1, and a loss other than cox."
             )
         return WorkerShape(min([shape.count, *sizes]), shape.cpus, shape.gpus)
-    count = min(shape.count, max(1, len(descents)))
+    count = min(shape.count, max(1, len(networks)))
     if shape.gpus or count == shape.count:
         return WorkerShape(count, shape.cpus, shape.gpus)
     wider = shape_workers(resources, cpus_alone=shape.count // count)  # spare cores become threads
@@ -64,8 +66,10 @@ def shape_for(resources: Resources, missing: Sequence[FitGroup], data_parallel: 
 
 
 def missing_clusterings(store: Store, sources: Sequence[BagSource], missing: Sequence[FitGroup]) -> list[Clustering]:
-    known, work = stored_clusterings(store), []
-    for number, k in {(it.source, k) for it in missing if (k := it.configuration.bagging.k)}:
+    """List the patients whose patches the fits need clustered, in batches."""
+    known = stored_clusterings(store)
+    work = []
+    for number, k in {(fits.source, k) for fits in missing if (k := fits.configuration.bagging.k)}:
         keys = {sources[number].clustering(patient, k): patient for patient in range(len(sources[number].bags))}
         lacking = [patient for key, patient in keys.items() if key not in known]
         known |= keys.keys()
@@ -75,23 +79,25 @@ def missing_clusterings(store: Store, sources: Sequence[BagSource], missing: Seq
 
 
 def bag_values(source: BagSource, fits: FitGroup) -> float:
-    """Roughly how many values a model computes for one bag."""
-    configuration, mean = fits.configuration, sum(source.lengths) / len(source.bags)
+    """Estimate how many values a model computes for one bag."""
+    configuration = fits.configuration
+    mean = sum(source.lengths) / len(source.bags)
     patches = mean if configuration.bagging.bag_size == "all" else min(mean, configuration.bagging.bag_size)
     per_patch = source.extractor.dim + MODELS[configuration.model].values_per_patch + 8192 * bool(configuration.merging)
     return patches * per_patch
 
 
 def stacks_of(sources: Sequence[BagSource], missing: Sequence[FitGroup], shape: WorkerShape) -> list[FitGroup]:
-    """Only one seed's folds meet bags of like size, and a CPU pays for padding, so there a stack keeps to one seed."""
+    """Cut the fits into stacks that train together. On a CPU a stack has one seed, whose bags need little padding."""
     groups = [
         (fits, list(group))
         for fits in missing
         for _, group in itertools.groupby(fits.splits.items(), lambda item: 0 if shape.gpus else item[1].seed)
     ]
-    long_ones, stacks = sum(bool(fits.epochs) for fits, _ in groups), []
+    long_ones = sum(bool(fits.epochs) for fits, _ in groups)
     # With little work for each worker, smaller stacks let them all finish together.
     parts = shape.count // math.gcd(shape.count, long_ones) if long_ones < 4 * shape.count else 1
+    stacks = []
     for fits, group in groups:
         batch_size = optimiser.batch_size if (optimiser := fits.configuration.optimiser) else 1
         fitting = int(_STACKED_VALUES[shape.gpus] // (batch_size * bag_values(sources[fits.source], fits)))

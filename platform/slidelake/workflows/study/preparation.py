@@ -9,7 +9,7 @@ from slidelake.data.store.store import Store
 from slidelake.errors import InputError, some
 from slidelake.tasks.classification import Classification
 from slidelake.workflows.embed.embed_slides import plan_work
-from slidelake.workflows.embed.request import Request, Wanted, resolve
+from slidelake.workflows.embed.request import ExtractorPlan, Request, resolve
 from slidelake.workflows.study import fit_plan
 from slidelake.workflows.study.packing import count_untrained, unfinished
 from slidelake.workflows.study.population import Population, chosen_slides, resolve_population
@@ -68,7 +68,7 @@ def resolve_populations(session: Session, study: Study) -> list[Population]:
 
 def slides_to_embed(
     store: Store, session: Session, study: Study, populations: list[Population], *, skip_failed: bool
-) -> tuple[list[SlideRow], list[Wanted]]:
+) -> tuple[list[SlideRow], list[ExtractorPlan]]:
     known, wanted = store.extractors(), []
     for name in study.extractor_names:
         if request := study.extractors.get(name):

@@ -25,38 +25,40 @@ from torch.distributed import DistError
 from slidelake._util.console import log, progress
 from slidelake.data.store.store import Store
 from slidelake.errors import SlidelakeError
+from slidelake.runtime import workers
 from slidelake.runtime.connection import Resources, allowed_cpus
 from slidelake.runtime.ray_internals import found_no_room, memory_limit
-from slidelake.runtime.workers import WorkerShape, check_nodes, enter_worker, reshape, settle, vacant
 from slidelake.training.loop import Peers
 from slidelake.workflows.study.fit_groups import BagSource, Clustering, FitGroup
 from slidelake.workflows.study.packing import bag_values, missing_clusterings, shape_for, stacks_of, unfinished
 from slidelake.workflows.study.trainer import Node, Trainer
 from slidelake.workflows.study.work_queue import WAIT, WorkItem, WorkQueue
 
-Work = Clustering | FitGroup
-
 _FRUITLESS_ATTEMPTS = 3
 
 
 class _WorkerLostError(Exception):
-    pass
+    """A worker has died, and Ray Train has ended the others."""
 
 
 def train_on_cluster(
     store: Store, sources: Sequence[BagSource], wanted: Sequence[FitGroup], resources: Resources, *, data_parallel: bool
 ) -> None:
     """Train the fits that the lake lacks. After a loss, the job starts again on whatever the cluster then has."""
-    check_nodes([store["slides"].uri])
-    shape, losses = None, []
+    workers.check_nodes([store["slides"].uri])
+    planned = None
+    losses = []  # how many fits were unfinished at each
     while missing := unfinished(store, wanted):
-        shape = reshape(shape, functools.partial(shape_for, resources, missing, data_parallel))
-        group = vacant(shape) if resources.ray and not resources.autoscale else shape
-        work: list[Work] = [*missing_clusterings(store, sources, missing), *stacks_of(sources, missing, group)]
+        shape = planned = workers.reshape(planned, functools.partial(shape_for, resources, missing, data_parallel))
+        if resources.ray and not resources.autoscale:
+            shape = workers.fit_to_free(planned)
+        clusterings = missing_clusterings(store, sources, missing)
+        stacks = stacks_of(sources, missing, shape)
         try:
-            _train(_Job(store, sources, work, group, resources, shared=data_parallel and group.count > 1))
+            _train(_Job(store, sources, [*clusterings, *stacks], shape, resources, data_parallel and shape.count > 1))
         except _WorkerLostError as error:
-            losses.append(left := sum(len(it.splits) for it in unfinished(store, wanted)))
+            left = sum(len(fits.splits) for fits in unfinished(store, wanted))
+            losses.append(left)
             if losses.count(left) >= _FRUITLESS_ATTEMPTS:
                 raise SlidelakeError(
                     f"Training keeps failing; workers may lack memory (see --memory). {error}"
@@ -65,56 +67,54 @@ def train_on_cluster(
 
 
 def _train(job: "_Job") -> None:
-    done, total = 0, sum(len(it.splits) * it.epochs for it in job.work if isinstance(it, FitGroup))
+    done = 0
+    total = sum(len(work.splits) * work.epochs for work in job.work if isinstance(work, FitGroup))
     with progress("Training", total) as show:
 
-        def on_event(event: Any) -> None:
+        def advance(epochs: int) -> None:
             nonlocal done
-            if isinstance(event, Exception):
-                raise event
-            if isinstance(event, logging.LogRecord):
-                log.handle(event)
-            else:
-                show(done := done + event, f"{done:,} of {total:,} epochs")
+            done += epochs
+            show(done, f"{done:,} of {total:,} epochs")
 
         if job.resources.ray:
-            _train_on_workers(job, on_event)
+            _train_on_workers(job, advance)
         else:
-            job.serve(functools.partial(WorkQueue(job.items()).take, 0), on_event, rank=0, neighbours=1)
+            job.serve(functools.partial(WorkQueue(job.items()).take, 0), advance, rank=0, neighbours=1)
 
 
 @dataclass(frozen=True)
 class _Job:
     store: Store
     sources: Sequence[BagSource]
-    work: list[Work]
-    shape: WorkerShape
+    work: list[Clustering | FitGroup]
+    shape: workers.WorkerShape
     resources: Resources
-    shared: bool
-    """Whether the workers share each batch."""
+    data_parallel: bool
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def items(self) -> list[WorkItem]:
-        """Data-parallel workers go through the fits together, so only clustering is shared out."""
+        """List what the queue shares out. Data-parallel workers do the fits together, so they share only clustering."""
         items = []
-        for number, it in enumerate(self.work):
-            if isinstance(it, Clustering):
-                items.append(WorkItem(number, it.source, len(it.patients), first=True))
-            elif not self.shared:
-                source = self.sources[it.source]
-                cost = 1 + len(it.splits) * it.epochs * len(source.bags) * bag_values(source, it)
-                items.append(WorkItem(number, it.source, cost))
+        for number, work in enumerate(self.work):
+            if isinstance(work, Clustering):
+                items.append(WorkItem(number, work.source, len(work.patients), first=True))
+            elif not self.data_parallel:
+                source = self.sources[work.source]
+                cost = 1 + len(work.splits) * work.epochs * len(source.bags) * bag_values(source, work)
+                items.append(WorkItem(number, work.source, cost))
         return items
 
     def serve(self, take: Callable[[], int | None], post: Callable[[Any], None], *, rank: int, neighbours: int) -> None:
-        settle(self.resources, [self.store["slides"].uri])
-        device, budget = enter_worker(self.shape), self.resources.memory_gb
-        node = Node(self.id, neighbours, budget * 1e9 if budget else available_memory() / 2)
-        if self.shared:
+        """Work as one worker: `take` items until there are none, and `post` the number of epochs as they finish."""
+        workers.prepare_worker(self.resources, [self.store["slides"].uri])
+        device = workers.prepare_torch(self.shape)
+        budget = self.resources.memory_gb
+        node = Node(self.id, neighbours, budget * 1e9 if budget else _available_memory() / 2)
+        if self.data_parallel:
             from slidelake.runtime.train_launch import join_process_group
 
             join_process_group("nccl" if device.type == "cuda" else "gloo")
-        peers = Peers(rank, self.shape.count) if self.shared else Peers()
+        peers = Peers(rank, self.shape.count) if self.data_parallel else Peers()
         trainer = Trainer(self.store, self.sources, device, node=node, peers=peers)
         while (number := take()) is not None:
             if number == WAIT:
@@ -123,14 +123,14 @@ class _Job:
                 trainer.cluster(work)
             else:
                 trainer.fit(work, post)
-        for work in self.work if self.shared else ():
+        for work in self.work if self.data_parallel else ():
             if isinstance(work, FitGroup):
-                trainer.fit(work, lambda fits: post(fits * (rank == 0)))
+                trainer.fit(work, lambda epochs: post(epochs if rank == 0 else 0))
 
 
-def available_memory() -> float:
-    """Of this machine, this container and this Slurm job."""
-    per_node, per_cpu = (float(os.environ.get(f"SLURM_MEM_PER_{it}", 0)) for it in ("NODE", "CPU"))
+def _available_memory() -> float:
+    """Return the bytes that this machine, this container and this Slurm job all allow."""
+    per_node, per_cpu = (float(os.environ.get(f"SLURM_MEM_PER_{unit}", 0)) for unit in ("NODE", "CPU"))
     slurm = 2**20 * (per_node or per_cpu * allowed_cpus()) or math.inf
     return min(psutil.virtual_memory().available, memory_limit(), slurm)
 
@@ -140,6 +140,7 @@ def _worker(job: _Job, queue: Any) -> None:
     rank = context.get_world_rank()
 
     def post(event: Any) -> None:
+        # `ray.train.report` waits for all workers, but ours finish their epochs at different times.
         ray.get(queue.post.remote(event))  # raises once the driver has gone
 
     log.addHandler(logging.handlers.QueueHandler(types.SimpleNamespace(put_nowait=post)))
@@ -155,7 +156,7 @@ def _worker(job: _Job, queue: Any) -> None:
         post(RuntimeError(f"A training worker met a fault in the model or in slidelake:\n{traceback.format_exc()}"))
 
 
-def _train_on_workers(job: _Job, on_event: Callable[[Any], None]) -> None:
+def _train_on_workers(job: _Job, advance: Callable[[int], None]) -> None:
     from ray.train import TrainingFailedError
 
     from slidelake.runtime.train_launch import launch
@@ -165,7 +166,7 @@ def _train_on_workers(job: _Job, on_event: Callable[[Any], None]) -> None:
     ended = threading.Event()
     # A thread that still waits on Ray when Ray shuts down aborts the process, so the longer wait is not left to one.
     with ThreadPoolExecutor(1, "listen") as thread:
-        listening = thread.submit(_listen, queue, on_event, ended)
+        listening = thread.submit(_listen, queue, advance, ended)
         try:
             try:
                 # Given as Train's `config`, the job would make the controller import PyTorch too.
@@ -176,17 +177,17 @@ def _train_on_workers(job: _Job, on_event: Callable[[Any], None]) -> None:
         except (TrainingFailedError, ray.exceptions.RayError) as error:
             if not found_no_room(error):
                 raise _WorkerLostError(str(error).strip()) from None
-            log.warning("No room for training workers yet. The cluster may be busy or still growing: see `ray status`.")
+            log.warning(workers.NO_ROOM)
 
 
-def _listen(queue: Any, on_event: Callable[[Any], None], ended: threading.Event) -> None:
+def _listen(queue: Any, advance: Callable[[int], None], ended: threading.Event) -> None:
     with ExitStack() as cleanup:
         cleanup.callback(ray.kill, queue)
         last = False
         while not last:
             last = ended.wait(0.5)
-            for event in ray.get(queue.events.remote()):
+            for event in workers.raise_or_log(ray.get(queue.events.remote())):
                 if isinstance(event, PlacementGroup):  # removing it ends the workers, however we leave
                     cleanup.callback(ray.util.remove_placement_group, event)
                 else:
-                    on_event(event)
+                    advance(event)
