@@ -55,7 +55,9 @@ def simulated_actor(sizes, latency, actors, arrivals):
                     time.sleep(latency * (count := min(CHUNK, size - start)))
                     advance(job, count / size, count)
                     if start + count == size:
-                        yield Outcome(job, np.zeros((size, 2)), 512, {NAME: np.resize(vectors, (size, DIM))})
+                        values = {NAME: np.resize(vectors, (size, DIM))}
+                        ones = np.ones(size, np.float32)
+                        yield Outcome(job, np.zeros((size, 2)), 512, tissue_shares=ones, sharpness=ones, vectors=values)
 
             return embed
 

@@ -30,7 +30,9 @@ def simulate(monkeypatch, faults):
                     values = {
                         name: np.ones((PATCHES, self._setup.tables[name].dim), np.float16) for name in job.extractors
                     }
-                    yield Outcome(job, np.arange(2 * PATCHES).reshape(-1, 2), 64, values)
+                    corners = np.arange(2 * PATCHES).reshape(-1, 2)
+                    ones = np.ones(PATCHES, np.float32)
+                    yield Outcome(job, corners, 64, tissue_shares=ones, sharpness=ones, vectors=values)
 
             return embed
 
