@@ -11,5 +11,6 @@ COPY queries queries
 RUN pip install --no-cache-dir --constraint constraints.txt . && useradd --create-home --uid 1000 ray
 USER 1000
 WORKDIR /home/ray
-ENV RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+# With its telemetry off, a head would still tell Ray's makers so, unless it has no address to report to.
+ENV RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=""
 CMD ["slidelake", "--help"]

@@ -7,7 +7,8 @@ set -euo pipefail
 usage="usage: start.sh head HEAD_IP | start.sh worker HEAD_IP OWN_IP"
 role=${1:?$usage} head=${2:?$usage} port=${RAY_PORT:-6379}
 : "${RAY_AUTH_TOKEN_PATH:?must name a file that holds the same secret on every host}"
-export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+# With its telemetry off, a head would still tell Ray's makers so, unless it has no address to report to.
+export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=''
 
 case $role in
   head) # The head runs drivers and no workers. Its dashboard is reached through an SSH tunnel.

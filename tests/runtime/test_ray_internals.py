@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import socket
+import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,7 @@ from ray._private import services, worker
 import slidelake
 from slidelake.runtime import ray_internals
 from slidelake.runtime.connection import private_ray
+from tests.runtime.processes import ROOT
 
 
 class Launched(BaseException):
@@ -95,6 +97,23 @@ def test_the_dashboard_asks_no_metadata_address_in_the_home_that_it_is_given(tmp
     assert "--modules-to-load=UsageStatsHead" in raised.value.command
     assert not asks_in(raised.value.environment)
     assert asks_in({}), "Ray no longer asks, so its daemons may need no home of their own"
+
+
+def test_a_head_of_deploy_has_no_address_to_report_to(tmp_path):
+    from ray.dashboard.modules.usage_stats.usage_stats_head import UsageStatsHead
+
+    (tmp_path / "ray").write_text("#!/bin/sh\nenv")
+    (tmp_path / "ray").chmod(0o755)
+    shell = {"PATH": f"{tmp_path}:{os.defpath}", "RAY_AUTH_TOKEN_PATH": "token"}
+    printed = subprocess.check_output([ROOT / "deploy/hosts/start.sh", "head", "127.0.0.1"], env=shell, text=True)
+    head = mock.Mock(usage_stats_enabled=False)
+    with (
+        mock.patch.dict(os.environ, [line.split("=", 1) for line in printed.splitlines()]),
+        mock.patch.object(usage_lib, "is_ray_init_cluster", return_value=False),
+    ):
+        UsageStatsHead._report_disabled_usage_sync(head)
+    head.client.report_usage_data.assert_called_once_with("", mock.ANY)
+    assert 'RAY_USAGE_STATS_REPORT_URL=""' in (ROOT / "deploy/Dockerfile").read_text()
 
 
 def test_a_worker_finds_the_users_home_again(home, tmp_path):
