@@ -75,7 +75,7 @@ def schedule(sizes, latency, actors):
         began = time.time()
         with mock.patch("slidelake.workflows.embed.actor_pool.Embedder", actor):
             run_tasks(store, tasks, ActorSetup([], {NAME: table}, {}), Resources(), Limits(), [])
-        ended, ready = time.time(), max(it.stat().st_mtime for it in arrivals.iterdir())
+        ended, ready = time.time(), max(mark.stat().st_mtime for mark in arrivals.iterdir())
         assert table.open().count_rows() == sum(sizes)
         return ready - began, ended - ready, table.open().version - 1
 
@@ -118,12 +118,12 @@ def commits(largest, group=64):
             table.commit([entry(number) for number in range(filled, size)])
             times, filled = [], size
             for _ in range(5):
-                staged, started = [stage(filled + it) for it in range(group)], time.perf_counter()
+                staged, started = [stage(filled + offset) for offset in range(group)], time.perf_counter()
                 table.commit(staged)
                 times.append(time.perf_counter() - started)
                 filled += group
             assert len(store.vectors(store.extractor(NAME)).slide_index(table.open())) == filled
-            manifest = max(it.stat().st_size for it in Path(table.uri, "_versions").iterdir())
+            manifest = max(file.stat().st_size for file in Path(table.uri, "_versions").iterdir())
             print(f"  {size:7,} slides: {statistics.median(times):.3f} s, manifest {manifest / 1e6:.1f} MB")
 
 

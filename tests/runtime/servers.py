@@ -49,7 +49,7 @@ class Seaweed:
         identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         parts = ("master", "volume", "filer", "s3")
-        ports = {f"{it}.port{kind}": free_port() for it in parts for kind in ("", ".grpc")} | {"s3.port": port}
+        ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")} | {"s3.port": port}
         self._folder = folder
         self._command = [
             *(program("weed"), "server", "-ip=127.0.0.1", f"-dir={folder}", "-s3", f"-s3.config={folder}/s3.json"),
@@ -77,7 +77,7 @@ class Seaweed:
             return stream.write(b"ready")
 
     def upload(self, folder, name):
-        for file in (it for it in folder.rglob("*") if it.is_file()):
+        for file in (path for path in folder.rglob("*") if path.is_file()):
             with self.files.open_output_stream(f"bucket/{name}/{file.relative_to(folder)}") as stream:
                 stream.write(file.read_bytes())
         return f"s3://bucket/{name}"
@@ -135,11 +135,11 @@ def ray_cluster(environment, *head_options, port=None):
             try:
                 tree.until(lambda: "Ray runtime started" in tree.log.read_text())
             except AssertionError as error:
-                error.add_note("".join(it.read_text()[-2000:] for it in home.glob("**/logs/raylet*")))
+                error.add_note("".join(log.read_text()[-2000:] for log in home.glob("**/logs/raylet*")))
                 raise
             return tree
 
-        ports = {it: free_port() for it in ("dashboard-agent-listen", "metrics-export", "ray-client-server")}
+        ports = {name: free_port() for name in ("dashboard-agent-listen", "metrics-export", "ray-client-server")}
         ports |= {"dashboard": dashboard, "min-worker": 0, "max-worker": 0}
         options = [f"--temp-dir={home}", "--object-store-memory=100000000", "--block", *head_options]
         options += [f"--{name}-port={number}" for name, number in ports.items()]

@@ -45,7 +45,7 @@ def test_a_default_run_keeps_to_loopback_and_data_parallel_changes_no_result(coh
     peers = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(.+?)"', text))
     assert listeners
     assert peers
-    assert [it for it in listeners | peers if not is_loopback(it)] == []
+    assert [address for address in listeners | peers if not is_loopback(address)] == []
     assert_complete(lake, undisturbed.vectors)
     assert predictions(lake) == pytest.approx(undisturbed.predictions, abs=1e-3)
 
@@ -69,7 +69,7 @@ def test_a_signal_leaves_no_process_and_a_rerun_completes_the_work(cohort, undis
         # After kill -9, Ray's two agents spend a minute trying to report it.
         agents = titled(("ray::DashboardAgent", "ray::RuntimeEnvAgent"), run.root) if ending == signal.SIGKILL else []
         run.members()
-        (raylet,) = [it for it in run.root.children() if it.name() == "raylet"]
+        (raylet,) = [child for child in run.root.children() if child.name() == "raylet"]
         ray_folder = Path(re.search(r"--temp_dir=(\S+)", " ".join(raylet.cmdline()))[1])
         (os.killpg if ending == signal.SIGINT else os.kill)(run.root.pid, ending)  # a terminal signals the whole group
         status = run.root.wait(60)

@@ -45,7 +45,7 @@ def test_a_submitted_study_embeds_from_s3_and_trains_while_a_node_joins_and_is_k
     options = ["--lake", lake.uri, "--address", cluster.dashboard, "--scratch", scratch]
 
     def has_a_slide(node):
-        return any(any(scratch.glob(f"*.pid{it.pid}-*")) for it in titled("ray::Embedder", node.root))
+        return any(any(scratch.glob(f"*.pid{actor.pid}-*")) for actor in titled("ray::Embedder", node.root))
 
     with Tree(
         ["slidelake", *options, "submit", cohort.study, "--tracking-uri", mlflow_server], tmp_path / "log"
@@ -64,7 +64,7 @@ def test_a_submitted_study_embeds_from_s3_and_trains_while_a_node_joins_and_is_k
     assert not any(scratch.glob("*.pid*-*"))
     client, runs = logged_runs(mlflow_server, "tiny")
     (best,) = [run for run in runs if "best_on_validation" in run.data.tags]
-    assert "report.html" in {it.path for it in client.list_artifacts(best.info.run_id)}
+    assert "report.html" in {artifact.path for artifact in client.list_artifacts(best.info.run_id)}
     for secret in (s3.environment["AWS_SECRET_ACCESS_KEY"], cluster.token.read_text()):
         assert secret not in job.log.read_text() + repr(runs)
 
@@ -114,6 +114,6 @@ def test_a_study_is_logged_once_after_mlflow_was_away(mlflow_server, cohort, und
     runs = logged_runs(mlflow_server, "away")[1]
     names = {run.info.run_id: run.info.run_name for run in runs}
     parents = [names.get(run.data.tags.get("mlflow.parentRunId")) for run in runs]
-    assert [(list(names.values()).count(it), parents.count(it)) for it in ("tiny attmil", "tiny linear")] == [
+    assert [(list(names.values()).count(name), parents.count(name)) for name in ("tiny attmil", "tiny linear")] == [
         (1, 2)
     ] * 2

@@ -43,11 +43,11 @@ def test_a_full_scratch_disk_is_not_waited_for():
 def test_only_the_copies_of_dead_processes_are_swept(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (ended := subprocess.Popen("true")).wait()
-    dead, *kept = (f"{remote._copies_prefix()}{it}" for it in (f"{ended.pid}-x", f"{os.getpid()}-x", "notes"))
+    dead, *kept = (f"{remote._copies_prefix()}{suffix}" for suffix in (f"{ended.pid}-x", f"{os.getpid()}-x", "notes"))
     for name in (dead, *kept):
         (tmp_path / name).mkdir()
     remote.sweep_copies()
-    assert {it.name for it in tmp_path.iterdir()} == set(kept)
+    assert {file.name for file in tmp_path.iterdir()} == set(kept)
 
 
 @pytest.mark.cluster
@@ -56,7 +56,7 @@ def test_a_copy_brings_a_slides_other_files_and_is_deleted(s3, tmp_path):
     for name in ("a b.mrxs", "a b/Data0000.dat", "another.svs"):
         (tmp_path / name).write_text(name)
     with remote.local_copy(f"{s3.upload(tmp_path, 'mirax')}/a b.mrxs") as copy:
-        assert sorted(it.read_text() for it in copy.parent.rglob("*.*")) == ["a b.mrxs", "a b/Data0000.dat"]
+        assert sorted(file.read_text() for file in copy.parent.rglob("*.*")) == ["a b.mrxs", "a b/Data0000.dat"]
     assert not copy.parent.exists()
 
 
@@ -110,7 +110,7 @@ def test_embedding_on_s3_waits_out_outages(s3, cohort, undisturbed, tmp_path, mo
         """For each step, from its first request on."""
         copies.append(len(list(tmp_path.glob("slidelake-*"))) * bool(steps))
         now = time.monotonic()
-        return any(now < onsets.setdefault(it, now) + 1.5 for it in steps if re.match(it, request))
+        return any(now < onsets.setdefault(step, now) + 1.5 for step in steps if re.match(step, request))
 
     with relay(s3.environment["AWS_ENDPOINT_URL"], is_away) as endpoint:
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)

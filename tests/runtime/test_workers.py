@@ -9,7 +9,7 @@ HEAD, GPU_NODE = {}, {"CPU": 32, "GPU": 4}
 
 def shape(monkeypatch, nodes, **resources):
     dead = {"Alive": False, "Resources": {"CPU": 1, "GPU": 8}}
-    monkeypatch.setattr("ray.nodes", lambda: [dead, *({"Alive": True, "Resources": it} for it in nodes)])
+    monkeypatch.setattr("ray.nodes", lambda: [dead, *({"Alive": True, "Resources": node} for node in nodes)])
     return shape_workers(Resources(**resources))
 
 
