@@ -31,29 +31,31 @@ class AllRefusedError(PartlyFailedError, InputError):
 
 
 def refuse(failures: Mapping[str, str], *, total: int, what: str) -> None:
+    """Raise an error that lists the failures, if there are any. `what` follows "3 of 10" in its first line."""
     if failures:
         kind = AllRefusedError if len(failures) == total else PartlyFailedError
         raise kind(f"{len(failures):,} of {total:,} {what}:", failures)
 
 
 def itemised(summary: str, lines: Sequence[str]) -> str:
-    """A message with an indented line for each item, and a count of those that are too many to list."""
+    """Return a message with an indented line for each item, and a count of those too many to list."""
     more = [f"and {len(lines) - _LISTED:,} more"] if len(lines) > _LISTED else []
     return "\n  ".join([summary, *lines[:_LISTED], *more])
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as `1 slide`, or `1,200 patches`."""
+    """Return a count with its noun, such as `1 slide` or `1,200 patches`."""
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("ch", "ss")) else "s")
 
 
 def some(names: Iterable[object], limit: int = 5) -> str:
-    """The first few names, and how many more there are."""
+    """Join the first few names, and say how many more there are."""
     texts = [str(name) for name in names]
     return ", ".join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """Return the error for a name that is not known, with the closest one as a hint."""
     choices = sorted(known)
     close = difflib.get_close_matches(name, choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""

@@ -19,7 +19,7 @@ _HIDES_GPUS = ("", "-1", "NoDevFiles")  # the last is Slurm's
 
 
 def choose_device() -> torch.device:
-    """The first visible GPU, or the CPU if there is none. A GPU that is there but cannot be used is an error."""
+    """Return the first visible GPU, or the CPU if there is none. A GPU that cannot be used is an error."""
     with warnings.catch_warnings(action="ignore"):  # the reason comes again, as an error
         available = torch.cuda.is_available()
     if not available and not installed_gpus():
@@ -38,7 +38,7 @@ def choose_device() -> torch.device:
 
 
 def installed_gpus() -> list[str]:
-    """What the NVIDIA driver says of each GPU, whether or not PyTorch can use it."""
+    """Return what the NVIDIA driver says of each GPU, whether or not PyTorch can use it."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in _HIDES_GPUS:
         return []
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -55,7 +55,7 @@ def installed_gpus() -> list[str]:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to the device while it works on. What is queued afterwards sees the whole copy."""
+    """Copy a tensor to the device without stopping its work. What is queued afterwards sees the whole copy."""
     if device.type != "cuda":
         return tensor
     transfers, current = side_stream(device, "transfers"), torch.cuda.current_stream(device)
@@ -68,13 +68,13 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 @functools.cache
 def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
-    """One for each purpose, because PyTorch keeps freed memory for the stream that used it."""
+    """Return one stream for each purpose, because PyTorch keeps freed memory for the stream that used it."""
     return torch.cuda.Stream(device)
 
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Whether a GPU's float32 matrix products may round their inputs to 11 bits, which is several times faster."""
+    """Allow or forbid a GPU's float32 matrix products to round their inputs to 11 bits, which is far faster."""
     products = torch.backends.cuda.matmul
     before, products.fp32_precision = products.fp32_precision, "tf32" if allowed else "ieee"
     try:

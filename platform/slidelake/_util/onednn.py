@@ -11,6 +11,7 @@ _FEWEST_PRODUCTS = 1 << 23  # below this, oneDNN's set-up costs more than it sav
 
 
 def use_onednn(network: nn.Module) -> None:
+    """Make a network's linear layers use oneDNN, if the CPU has AVX-512."""
     if hasattr(torch.ops.mkldnn, "_linear_pointwise") and torch.backends.cpu.get_cpu_capability() == "AVX512":
         for layer in network.modules():
             if type(layer) is nn.Linear:

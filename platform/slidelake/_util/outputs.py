@@ -1,4 +1,4 @@
-"""Files that we write for users."""
+"""Writing files for users: whole or not at all, under safe names, and with no spreadsheet formulas."""
 
 import csv
 import re
@@ -30,13 +30,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def file_name(text: str) -> str:
-    """A user's text as one harmless part of a path. Different texts stay different."""
+    """Turn a user's text into one harmless part of a path. Different texts stay different."""
     safe = re.sub(r"[^\w.-]|^\.", "_", text).encode()[:100].decode(errors="ignore")
     return safe if safe == text and text else f"{safe}-{digest(text)[:8]}"
 
 
 def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Write a CSV file, with an apostrophe before any text that a spreadsheet would run as a formula."""
 
     def cell(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and is_formula(value) else value
@@ -47,10 +47,10 @@ def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]
 
 
 def unescaped(cell: str) -> str:
-    """A cell without the apostrophe that `write_csv` gave it."""
+    """Return a cell without the apostrophe that `write_csv` gave it."""
     return cell[1:] if cell.startswith("'") and is_formula(cell[1:]) else cell
 
 
 def is_formula(text: str) -> bool:
-    """Whether a spreadsheet would run it, or would once an apostrophe is taken off."""
+    """Return whether a spreadsheet would run this text, or would once an apostrophe is taken off."""
     return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)

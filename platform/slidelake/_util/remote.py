@@ -35,11 +35,12 @@ _DENIAL = re.compile(r"ACCESS_DENIED|status code: 40[013]|Permission denied|Too 
 
 
 def is_remote(uri: str) -> bool:
+    """Return whether a URI is on S3."""
     return uri.startswith(S3)
 
 
 def resolve(place: str | os.PathLike[str]) -> str:
-    """An absolute path or an S3 URI: what means the same to every process."""
+    """Return an absolute path or an S3 URI, which means the same to every process."""
     text = os.fspath(place)
     if not text or (is_remote(text) and not text.removeprefix(S3).partition("/")[0]):
         raise InputError(f"{text!r} names no {'bucket' if text else 'file or folder'}. Is a variable unset?")
@@ -55,6 +56,7 @@ def resolve(place: str | os.PathLike[str]) -> str:
 
 
 def filesystem(uri: str) -> tuple[fs.FileSystem, str]:
+    """Return the Arrow file system that holds a URI, and its path there."""
     uri = resolve(uri)
     if not is_remote(uri):
         return fs.LocalFileSystem(), uri
@@ -62,12 +64,12 @@ def filesystem(uri: str) -> tuple[fs.FileSystem, str]:
 
 
 def lance_options(uri: str) -> dict[str, str] | None:
-    """What Lance must be told beyond the environment."""
+    """Return the storage options that Lance cannot take from the environment."""
     return {"aws_region": _region(uri)} if is_remote(uri) else None
 
 
 def _settings() -> _Settings:
-    """Clients and regions are kept, with their connections, while these stand."""
+    """Return the AWS variables. Clients and regions are cached for as long as these stay the same."""
     return frozenset(it for it in os.environ.items() if it[0].startswith("AWS_"))
 
 
@@ -86,7 +88,7 @@ def _region(uri: str) -> str:
 
 @functools.cache
 def _bucket_region(bucket: str, settings: _Settings) -> str:
-    """The lake and the slides may be in different regions. A server names a bucket's even in a refusal."""
+    """Ask the server for a bucket's region, which it gives even in a refusal. Buckets may differ in it."""
     import requests
 
     usual = dict(settings).get("AWS_REGION") or dict(settings).get("AWS_DEFAULT_REGION") or "us-east-1"
@@ -99,12 +101,13 @@ def _bucket_region(bucket: str, settings: _Settings) -> str:
 
 
 def exists(uri: str) -> bool:
+    """Return whether there is a file, folder or S3 prefix at a URI."""
     system, path = filesystem(uri)
     return system.get_file_info(path).type != fs.FileType.NotFound
 
 
 def list_files(uri: str) -> list[fs.FileInfo]:
-    """The file at `uri`, or those below it."""
+    """List the file at `uri`, or all those below it."""
     system, path = filesystem(uri)
     if (info := system.get_file_info(path)).is_file:
         return [info]
@@ -113,6 +116,7 @@ def list_files(uri: str) -> list[fs.FileInfo]:
 
 
 def write_bytes(uri: str, content: bytes) -> None:
+    """Write a file or an S3 object, whole or not at all."""
     if is_remote(uri):
         system, path = filesystem(uri)
         with system.open_output_stream(path) as stream:
@@ -123,7 +127,7 @@ def write_bytes(uri: str, content: bytes) -> None:
 
 
 def with_data(name: str) -> list[str]:
-    """A file and, for an MRXS or a VSI slide, the folder beside it that holds its pixels."""
+    """Return a file's name and, for an MRXS or a VSI slide, that of the folder which holds its pixels."""
     folder, slash, file = name.rpartition("/")
     stem, _, suffix = file.rpartition(".")
     data = {"mrxs": stem, "vsi": f"_{stem}_"}.get(suffix.lower())
@@ -132,7 +136,7 @@ def with_data(name: str) -> list[str]:
 
 @contextmanager
 def local_copy(uri: str) -> Iterator[Path]:
-    """The file itself or, for an S3 object or prefix, a temporary copy."""
+    """Yield a local file itself, or a temporary copy of an S3 object or prefix."""
     if not is_remote(uri):
         yield Path(uri)
         return
@@ -162,17 +166,17 @@ def _copies_prefix() -> str:
 
 
 def is_outage(error: Exception) -> bool:
-    """Whether the object store is away, rather than saying no."""
+    """Return whether the object store could not be reached, as opposed to refusing the request."""
     return bool(_OUTAGE.search(str(error)))
 
 
 def is_out_of_reach(error: Exception) -> bool:
-    """Whether a read failed for a cause that says nothing about the data."""
+    """Return whether a read failed for a cause that says nothing about the data."""
     return is_outage(error) or bool(_DENIAL.search(str(error)))
 
 
 def patiently(action: Callable[[], T], uri: str) -> T:
-    """Repeat an action on an object store that is away for a while. Doing it twice must be harmless."""
+    """Retry an action for a few minutes while the object store is down. Doing it twice must be harmless."""
     notice = time.monotonic()
     deadline = notice + _PATIENCE_S
     while True:

@@ -14,6 +14,8 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 class Settings(pydantic.BaseModel):
+    """A model that cannot be changed, and that refuses unknown keys, NaN and infinity."""
+
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
@@ -69,6 +71,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a file of settings. Any fault in it is an `InputError` that names the file."""
     try:
         with path.open("rb") as file:
             values = yaml.load(file, _Loader)
@@ -84,5 +87,5 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def digest(*parts: Any) -> str:
-    """A SHA-256 of JSON-like values that is the same in every process and release."""
+    """Return a SHA-256 of JSON-like values that is the same in every process and release."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

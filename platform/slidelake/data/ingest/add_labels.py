@@ -24,13 +24,15 @@ from slidelake.slides.files import printable
 
 @dataclass(frozen=True)
 class LabelsAdded:
+    """How a label table matched a cohort's patients."""
+
     id_column: str
     matched: int
-    """Patients of the cohort that the table has a row for."""
+    """The table has a row for this many of the cohort's patients."""
     without_row: list[str]
     not_in_cohort: list[str]
     disputed: dict[str, int]
-    """For each column, how many of the cohort's patients have values that disagree."""
+    """For each column, this counts the cohort's patients whose values disagree."""
 
 
 def add_labels(
@@ -45,6 +47,7 @@ def add_labels(
     replace: bool = False,
     overrule: bool = False,
 ) -> LabelsAdded:
+    """Read a table, match its rows to the cohort's patients, and store it. See `Lake.add_labels`."""
     require_cohort_name(cohort)
     place = remote.resolve(file)
     with remote.local_copy(place) as path:
@@ -82,7 +85,7 @@ def add_labels(
 def _store(
     store: Store, new: StoredTable, place: str, patients: Patients, *, named: bool, replace: bool
 ) -> tuple[str, dict[str, int]]:
-    """Returns the table's name in the lake, and its disputes. It is stored last, so that a failure stores nothing."""
+    """Store a table, as the last step that can fail. Return its name in the lake, and its disputes."""
     asked = new.source
     stored = read_namesakes(store, new.cohort, asked)
     if not named and not replace:

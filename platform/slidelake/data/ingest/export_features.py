@@ -16,7 +16,7 @@ _MICRONS_AT_1X = 10.0
 
 
 def export_features(store: Store, cohort: str, folder: Path, *, extractor: str, format: Format) -> int:
-    """Write a file per slide, and `slides.csv`, which says whose each is. Returns how many."""
+    """Write a file for each slide, and `slides.csv` with their patients. Return the number of slides."""
     if format not in get_args(Format):
         raise unknown("format", format, get_args(Format))
     slides, stored = {row["slide"]: row for row in store.slides(cohort)}, store.extractor(extractor)

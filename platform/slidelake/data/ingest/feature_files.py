@@ -22,7 +22,7 @@ _SMALLEST_NORMAL = float(np.finfo(np.float16).tiny)
 
 
 def find_features(paths: Sequence[str | os.PathLike[str]]) -> tuple[list[Path], dict[str, str]]:
-    """A file for each slide, and the folders that could not be searched, with the cause."""
+    """Return a file for each slide, and the folders that could not be searched, with the cause."""
     found: dict[Path, None] = {}
     errors: list[OSError] = []
     for path in map(Path, paths):
@@ -58,7 +58,7 @@ def _below(path: Path, errors: list[OSError]) -> list[Path]:
 
 
 def read_once(files: Sequence[Path]) -> Iterator[Path]:
-    """The kernel fetches files ahead, or h5py would wait for the disk with the GIL held; it need not keep them."""
+    """Yield files as the kernel reads them ahead, then let it forget them. h5py waits with the GIL held."""
 
     def advise(file: Path, advice: str) -> Path:
         with suppress(OSError, AttributeError):  # macOS takes no advice
@@ -73,7 +73,7 @@ def read_once(files: Sequence[Path]) -> Iterator[Path]:
 
 
 def checked(features: Features) -> Features:
-    """With float16 vectors, unless the file cannot be used."""
+    """Return the features with float16 vectors, or raise a `SlideError` if they cannot be used."""
     vectors = features.vectors
     if not vectors.size:
         raise SlideError("it holds no patches. Leave it out")
@@ -105,7 +105,7 @@ def checked(features: Features) -> Features:
 
 
 def converted(features: Features, mpp: float | None) -> Features:
-    """With coordinates in both units, if the scale is known."""
+    """Return the features with coordinates in both pixels and µm, if the scale is known."""
     pixels, microns, extent = features.pixels, features.microns, features.extent
     if mpp and pixels is not None and microns is None:
         microns = pixels * mpp

@@ -18,7 +18,7 @@ from slidelake.errors import SlideError
 Format = Literal["trident", "stamp", "stamp1", "clam", "parquet"]
 
 STAMP_1_UM = 256.0
-"""STAMP 1's usual patch size. Its files do not state theirs."""
+"""This is STAMP 1's usual patch size. Its files do not state theirs."""
 _STAMP_1_PX = 224  # its coordinates count the pixels of its patches
 _MAX_VALUES = 2**30  # in one array, which is read whole
 _METHOD_KEY = b"slidelake_method"
@@ -28,9 +28,11 @@ _STAMP_VERSION = "2.1.0"  # the first to read all of our attributes; STAMP refus
 
 @dataclass(frozen=True)
 class Features:
+    """What a feature file holds: vectors of shape (patches, dim), and whatever else it states."""
+
     vectors: np.ndarray
     pixels: np.ndarray | None = None
-    """Level-0 corners, if known."""
+    """These are the patches' corners at level 0, with shape (patches, 2)."""
     microns: np.ndarray | None = None
     extent: int | None = None
     encoder: str | None = None
@@ -40,7 +42,7 @@ class Features:
     size: tuple[int, int] | None = None
     patient: str | None = None
     augmented: int = 0
-    """Rows left out, as they are altered copies of others."""
+    """This many rows were left out, as they are altered copies of others."""
     is_stamp_1: bool = False
 
     @property
@@ -52,6 +54,7 @@ class Features:
 
 
 def read_features(path: Path, stamp_1_um: float = STAMP_1_UM) -> Features:
+    """Read a file of any known format. `stamp_1_um` is the patch size to assume for STAMP 1."""
     try:
         if not path.is_file():
             raise SlideError("it is no file, but a broken link or the like. Copy it again")
@@ -69,7 +72,7 @@ def read_features(path: Path, stamp_1_um: float = STAMP_1_UM) -> Features:
 
 
 def _require_fits(shape: tuple[int, ...]) -> None:
-    """A small file may declare an array of any size."""
+    """Refuse an array that is too large to read. A small file may declare one of any size."""
     if math.prod(shape) > _MAX_VALUES:
         raise SlideError(
             f"it declares {' × '.join(f'{side:,}' for side in shape)} values, and the limit is {_MAX_VALUES:,}. "
@@ -125,7 +128,7 @@ def _read_stamp(file: h5py.File, stamp_1_um: float) -> Features:
 
 
 def _read_trident(file: h5py.File) -> Features:
-    """CLAM's files are TRIDENT's without the attributes."""
+    """Read a file of TRIDENT's, or of CLAM's, which is the same without the attributes."""
     if "features" not in file:
         raise SlideError("it has neither `features` nor `feats`. Import the folder of features, not of patches")
     features = file["features"]
@@ -188,11 +191,12 @@ def _read_parquet(path: Path) -> Features:
 
 
 def write_parquet(path: Path, rows: pa.Table, features: Features) -> None:
+    """Write a slide's stored rows as Parquet, with their method in its metadata."""
     pq.write_table(rows.replace_schema_metadata({_METHOD_KEY: json.dumps(features.method)}), path)
 
 
 def write_features(path: Path, features: Features, format: Format, slide: str) -> None:
-    """Any format but Parquet, which is the stored rows as they are."""
+    """Write a slide's features as HDF5, in any format but Parquet."""
     in_microns = format in ("stamp", "stamp1")
     corners = features.microns if in_microns else features.pixels
     if corners is None and (features.microns is not None or features.pixels is not None):

@@ -46,7 +46,7 @@ def import_features(
     patch_um: float | None = None,
     replace: bool = False,
 ) -> dict[str, int]:
-    """Count the slides by what happened to them."""
+    """Store the vectors in feature files under an extractor's name, and count the slides by outcome."""
     if mpp is not None and not 0 < mpp < float("inf"):
         raise InputError(f"--mpp {mpp:g} is not a scale. Give µm per pixel: about 0.25 at 40×, or 0.5 at 20×.")
     if patch_um is not None and not 0 < patch_um < float("inf"):
@@ -71,7 +71,7 @@ def import_features(
 
 
 def _match(listings: Sequence[Listing], files: Sequence[Path], intake: Intake, manifest: str) -> dict[Path, Listing]:
-    """Each file's row in the manifest."""
+    """Find each file's row in the manifest."""
     by_place = {remote.resolve(file): file for file in files}
     matcher = Matcher(listings, by_place)
     listed: dict[Path, Listing] = {}
@@ -103,9 +103,9 @@ class _Slide:
 
     row: SlideRow
     folder: str
-    """A digest of where the file lies."""
+    """This is a digest of where the file lies."""
     vectors: pa.Table | None
-    """None if the lake has them already."""
+    """This is None if the lake has them already."""
 
     @property
     def nbytes(self) -> int:
@@ -136,7 +136,7 @@ class _Importer:
         self.accepted: dict[str, Listing] = {}
 
     def choose_method(self, files: Sequence[Path]) -> None:
-        """A new extractor is what most of its first files say, so that one odd file cannot shut the others out."""
+        """Describe a new extractor as most of its first files do, so that one odd file cannot refuse the rest."""
 
         def described() -> Iterator[StoredExtractor]:
             for file in files:
@@ -212,7 +212,7 @@ class _Importer:
         return listing.mpp or self._options.mpp or known.get("mpp")
 
     def _holds(self, entry: Entry, features: Features) -> bool:
-        """Whether the lake has these very vectors, though with other coordinates or at another scale."""
+        """Return whether the lake has these very vectors, though with other coordinates or at another scale."""
         assert self._contents
         if entry.patches != len(features.vectors):
             return False
@@ -224,7 +224,7 @@ class _Importer:
             require_same(self._extractor, self._describe(features))
 
     def _register(self, features: Features) -> None:
-        """Only once a file is accepted, so that an import that stores nothing leaves no name behind."""
+        """Register the extractor once a file is accepted, so that a failed import leaves no name behind."""
         if not self._registered:
             self._store.register(extractor := self._describe(features))
             self._extractor, self._registered = extractor, True
@@ -288,7 +288,7 @@ class _Importer:
 
 
 def _folders(row: SlideRow) -> dict[str, str]:
-    """By extractor, a digest of the folder that a slide's vectors came from."""
+    """Return a digest of the folder that a slide's vectors came from, by extractor."""
     return json.loads(row["feature_folders"] or "{}")
 
 

@@ -19,23 +19,28 @@ _PREFERENCE = ("primary", None, "recurrent", "metastatic", "other", "normal")
 
 @dataclass(frozen=True)
 class IdColumn:
+    """A column of identifiers, and the patient that each one means."""
+
     name: str
     keyed_by: KeyedBy
     identifiers: list[str | None]
     patients: list[str | None]
     matches: list[str | None]
-    """Each row's patient, if the cohort has them."""
+    """This gives each row's patient, if the cohort has them."""
 
     @property
     def fit(self) -> tuple[int, int]:
+        """How many of the cohort's patients it names, and how many patients' barcodes it holds."""
         barcodes = {barcode.patient for text in set(self.identifiers) if text and (barcode := parse_barcode(text))}
         return len(set(self.matches) - {None}), len(barcodes)
 
     def contradicts(self, other: "IdColumn") -> bool:
+        """Return whether the two columns give any row to different patients of the cohort."""
         return any(one and two and one != two for one, two in zip(self.matches, other.matches, strict=True))
 
 
 def choose_id_column(table: UserTable, patients: Patients, name: str | None) -> IdColumn:
+    """Read the named column as identifiers, or find the one that names the cohort's patients best."""
     if name:
         column = _read_column(table, table.require(name, remedy="Name one of those with --id."), patients)
     else:
@@ -66,7 +71,7 @@ def _as_column(name: str, identifiers: list[str | None], patients: Patients) -> 
 
 
 def _find_column(table: UserTable, patients: Patients) -> IdColumn:
-    """A column of numbers must be named like an identifier: a row number can match patients 1, 2, 3 by chance."""
+    """Find the column that fits best. One of numbers must be named like an identifier, or it may count rows."""
     columns = [_read_column(table, name, patients) for name in table.columns if _ID_NAME.search(name)]
     if not any(any(column.fit) for column in columns):
         words = (name for name, values in table.columns.items() if pa.types.is_string(values.type))
@@ -87,13 +92,14 @@ def _find_column(table: UserTable, patients: Patients) -> IdColumn:
 
 
 def _preference(column: IdColumn) -> tuple[bool, bool, int]:
-    """A sample's barcode tells which rows are of the primary tumour. Otherwise, the plainest name of a patient."""
+    """Rank first a column of samples' barcodes, which tell the primary tumour, and then the plainest."""
     texts = list(filter(None, column.identifiers))
     tells_samples = any((barcode := parse_barcode(text)) and barcode.sample_type for text in texts)
     return not tells_samples, column.keyed_by != "patient", sum(map(len, texts))
 
 
 def purged_rows(column: IdColumn, patients: Patients, purged: Purged) -> set[int]:
+    """Return the positions of the rows that name a purged patient or slide."""
     def is_purged(identifier: str, patient: str | None) -> bool:
         as_slide = column.keyed_by != "patient" and purged.has_file(identifier)
         if patient in patients.names:
@@ -108,7 +114,7 @@ def purged_rows(column: IdColumn, patients: Patients, purged: Purged) -> set[int
 
 
 def choose_rows(column: IdColumn, patients: Patients, sample_types: Lookup, skipped: set[int], file: str) -> list[int]:
-    """The rows to keep: of a patient's samples, those of the most preferred type."""
+    """Return the rows to keep, and log the others. Of a patient's samples, the most preferred type is kept."""
 
     def sample_type(identifier: str | None) -> str | None:
         if not identifier or not (barcode := parse_barcode(identifier)) or not barcode.sample_type:

@@ -10,7 +10,7 @@ from slidelake.errors import counted, some
 
 
 def choose_name(new: StoredTable, place: str, stored: Mapping[str, StoredTable], patients: Patients) -> str:
-    """The name of its earlier version. Failing that its file's, with as many folders before it as make it new."""
+    """Return the name of a table's earlier version, or else its file's, with enough folders to be new."""
     folders = PurePosixPath(place).parts[1:-1]
     names = ["/".join([*folders[start:], new.source]) for start in range(len(folders), -1, -1)]
     namesakes = [stored[name] for name in names if name in stored]
@@ -22,7 +22,7 @@ def choose_name(new: StoredTable, place: str, stored: Mapping[str, StoredTable],
 
 
 def _is_version(new: StoredTable, old: StoredTable, patients: Patients) -> bool:
-    """For a file in another place. Early lakes recorded no place, so there it must keep every row and column."""
+    """Return whether a file from elsewhere is the same table. Early lakes recorded no place, so it may grow."""
     if old.origin:
         return old.rows.equals(new.rows)
     has_columns = set(old.rows.column_names) <= set(new.rows.column_names)
@@ -30,6 +30,7 @@ def _is_version(new: StoredTable, old: StoredTable, patients: Patients) -> bool:
 
 
 def describe_changes(old: StoredTable, new: StoredTable, patients: Patients) -> list[str]:
+    """List how the new version of a table differs from the old, as phrases for a message."""
     before, after = _row_numbers(old, patients), _row_numbers(new, patients)
     old_columns, new_columns = (dict.fromkeys(table.rows.column_names[1:]) for table in (old, new))
     changed = []
@@ -53,7 +54,7 @@ def describe_changes(old: StoredTable, new: StoredTable, patients: Patients) -> 
 
 
 def _row_numbers(table: StoredTable, patients: Patients) -> dict[tuple[str, int], int]:
-    """By patient, and by which of that patient's rows it is."""
+    """Return each row's position, by its patient and by which of that patient's rows it is."""
     seen = Counter[str]()
     numbers = {}
     for at, (patient, identifier) in enumerate(zip(row_patients(table, patients), table.rows[0], strict=True)):

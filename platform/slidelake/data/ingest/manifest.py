@@ -33,12 +33,13 @@ class Listing:
     patient: str | None = None
     mpp: float | None = None
     described: dict[str, str] | None = None
-    """None for a file that no manifest lists."""
+    """This is None for a file that no manifest lists."""
     own: pa.Table | None = None
-    """One row of the manifest's own columns."""
+    """This is the slide's row of the manifest's other columns."""
 
 
 def read_manifest(path: Path, sheet: str | None, encoding: str | None) -> list[Listing]:
+    """Read the slides that a manifest lists."""
     table = read_table(path, sheet, encoding=encoding)
     if len(table.columns) > _MAX_COLUMNS:
         raise InputError(
@@ -71,7 +72,7 @@ def read_manifest(path: Path, sheet: str | None, encoding: str | None) -> list[L
 
 
 def _rows_of_slides(table: UserTable, file: str, patient: str | None) -> list[int]:
-    """A row that names neither a slide nor a patient holds units or totals."""
+    """Return the rows that list slides. One that names neither a slide nor a patient holds units or totals."""
     names = table.texts[file]
     owners = table.texts[patient] if patient else names
     rows = []
@@ -112,7 +113,7 @@ def _sample_type(texts: dict[str, str], file: str) -> str | None:
 
 
 class Matcher:
-    """Which of the files that were found a manifest's row means, where it gives a name or a path that is not there."""
+    """Finds the file that a manifest's row means, where it gives a name or a path that is not there."""
 
     def __init__(self, listings: Sequence[Listing], files: Iterable[str]) -> None:
         self._files: dict[str, list[str]] = {}
@@ -127,10 +128,11 @@ class Matcher:
         self._taken = self._own_folders | {listing.patient for listing in listings}
 
     def namesakes(self, listing: Listing) -> list[str]:
+        """Return the files that have the row's slide name, in any folder."""
         return self._files.get(self._names.get(slide_name(listing.file)) or "", [])
 
     def files(self, listing: Listing) -> list[str]:
-        """A folder that was found, or is one patient's, is part of the name: `P1/HE.tif` is not `P2/HE.tif`."""
+        """Return the files that a row may mean. A patient's folder counts: `P1/HE.tif` is not `P2/HE.tif`."""
         namesakes, folder = self.namesakes(listing), _folder(listing.file)
         if parse_barcode(slide_name(listing.file)):
             return namesakes

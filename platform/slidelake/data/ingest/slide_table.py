@@ -34,6 +34,7 @@ _CPTAC_UNSURE = (
 
 
 def require_cohort_name(cohort: str) -> None:
+    """Refuse a cohort's name that is blank, or is not UTF-8."""
     if not cohort.strip():
         raise InputError("Give the cohort a name.")
     if printable(cohort) != cohort:
@@ -41,7 +42,7 @@ def require_cohort_name(cohort: str) -> None:
 
 
 def read_slides(store: Store, cohort: str) -> dict[str, SlideRow]:
-    """A cohort's rows, by slide name. It need not exist."""
+    """Read a cohort's rows, by slide name. The cohort need not exist."""
     return {row["slide"]: row for row in store["slides"].read(where=pc.field("cohort") == cohort).to_pylist()}
 
 
@@ -68,6 +69,7 @@ class Intake:
         self._notes: dict[str, dict[str, str]] = {}
 
     def is_purged(self, slide: str, listed: str | None, written: str | None = None) -> bool:
+        """Return whether a slide was purged, or the patient that a manifest, pattern or file gives it."""
         barcode = parse_barcode(slide)
         patients = {self._naming.given(slide, listed) if listed else self._naming.found(slide), written} - {None}
         patients |= {barcode.patient} if barcode else set()
@@ -76,7 +78,7 @@ class Intake:
     def row(
         self, name: str, listing: Listing, known: SlideRow | None, *, same_content: bool, written: str | None = None
     ) -> SlideRow:
-        """`name` is the file's. A `known` slide keeps the name that it has, and all that `listing` does not say."""
+        """Make the row of the file called `name`. A `known` slide keeps its name, and all that is not listed."""
         named = from_name(known["slide"] if known else name)
         earlier = {key: value for key, value in (known or {}).items() if value is not None}
         described = listing.described or {}
@@ -105,7 +107,7 @@ class Intake:
         return {}
 
     def report(self, entered: Collection[str], purged: int) -> None:
-        """`entered` are the slides whose rows were stored."""
+        """Warn of what was assumed about the `entered` slides, and of how many were skipped as purged."""
         self._purged.report(purged, "slide")
         notes = [self._notes[slide] for slide in entered]
         for note in (_REASSIGNED, _KEPT, _OWN_PATIENT, _CPTAC_NORMAL, _CPTAC_UNSURE):
@@ -117,7 +119,7 @@ class Intake:
 
 
 def _warn_of_ambiguous_labels(store: Store, cohort: str) -> None:
-    """A table may have come before the slides that make it ambiguous."""
+    """Warn of label tables that were added before the slides which make them ambiguous."""
     patients = Patients(read_slides(store, cohort).values())
     for table in read_identifiers(store):
         undecided = table.cohort == cohort and table.keyed_by in ("either", None)
@@ -139,7 +141,7 @@ def _cptac_notes(row: SlideRow) -> dict[str, str]:
 
 
 def recover_slides(store: Store) -> int:
-    """Each gets the patient that its vectors name. Returns how many there were."""
+    """List again the slides that have vectors but no row, under their vectors' patient, and count them."""
     listed = {(state.cohort, state.slide) for state in current_slides(store)}
     lost: dict[str, dict[str, SlideRow]] = {}
     for extractor in store.extractors().values():

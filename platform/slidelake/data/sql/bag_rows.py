@@ -1,4 +1,4 @@
-"""Bags: SQL decides which rows, and the vectors are then read by address."""
+"""Reading patients' bags. SQL chooses the slides and patches, and their vectors are then read by address."""
 
 from dataclasses import dataclass
 
@@ -29,20 +29,23 @@ class Part:
 
     @property
     def patch_numbers(self) -> np.ndarray:
+        """The numbers of the slide's patches that are in the bag."""
         return np.arange(self.patches, dtype=np.int32) if self.only_patches is None else self.only_patches
 
     def is_of(self, entry: Entry) -> bool:
-        """Whether a stored slide still has the patches that this part was chosen from."""
+        """Return whether a stored slide still has the patches that this part was chosen from."""
         same_filter = (entry.filter_version or FIRST_FILTER) == (self.filter_version or FIRST_FILTER)
         return entry.revision == self.revision and same_filter
 
     def identity(self) -> list[object]:
+        """Return what identifies these patches in the keys of stored fits and clusters."""
         chosen = None if self.only_patches is None else self.only_patches.tolist()
         # Stored fits and clusters of the first filter's slides are keyed without it.
         return [self.revision, chosen] + ([] if self.filter_version in (None, FIRST_FILTER) else [self.filter_version])
 
 
 def patients_table(patients: list[PatientKey]) -> pa.Table:
+    """Return patients as a table of `cohort` and `patient`."""
     return pa.table(
         {name: pa.array([key[at] for key in patients], pa.string()) for at, name in enumerate(["cohort", "patient"])}
     )
@@ -56,7 +59,7 @@ def assemble_bags(
     slides: str = NOT_NORMAL,
     patches: str | None = None,
 ) -> dict[PatientKey, list[Part]]:
-    """Of those patients who have any vectors."""
+    """Return the bag of each patient who has any vectors. `slides` and `patches` are SQL conditions."""
     session.add("wanted_patients", patients_table(patients))
     rows = session.table(
         session.query("bags", extractor=extractor, patients="FROM wanted_patients", slides=slides, patches=patches)
@@ -76,12 +79,13 @@ def assemble_bags(
 
 
 def read_part(contents: Contents, part: Part, columns: list[str]) -> pa.Table:
+    """Read these columns of a part's patches."""
     rows = contents.table.slide(contents.dataset, contents.current[part.cohort, part.slide], columns)
     return rows if part.only_patches is None else rows.take(part.only_patches)
 
 
 def read_slides(contents: Contents, parts: list[Part]) -> list[tuple[np.ndarray, np.ndarray | None]]:
-    """Each part's vectors, and its corners in whichever unit is known."""
+    """Read each part's vectors, and its corners in pixels or else in µm, if either is known."""
     slides = []
     for part in parts:
         rows = read_part(contents, part, ["embedding", "x", "y", "x_um", "y_um"])

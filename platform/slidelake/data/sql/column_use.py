@@ -10,12 +10,14 @@ from slidelake.data.sql.syntax import Node, mentions, parse, reference, walk
 
 @dataclass(frozen=True)
 class ColumnUse:
+    """How a query uses the columns of one relation."""
+
     names: frozenset[str] = frozenset()
-    """Every name that the query gives a column, of whichever relation, in lower case."""
+    """These are all the column names in the query, of whichever relation, in lower case."""
     star: bool = False
-    """Whether a `*` passes on all of the relation's columns."""
+    """This is true if a `*` passes on all of the relation's columns."""
     indirect: bool = False
-    """Whether it may use a column without its name: by a pattern or position, or in SQL that is built from text."""
+    """This is true if it may use a column by a pattern or position, or in SQL that is built from text."""
 
 
 def column_use(connection: duckdb.DuckDBPyConnection, sql: str, texts: Iterable[str], relation: str) -> ColumnUse:
@@ -79,7 +81,7 @@ def _passes_on(select: Node, relation: str, aliases: set[str]) -> bool:
 
 
 def _runs_built_text(node: Node) -> bool:
-    """Whether it is a `query` whose SQL cannot be seen in one constant or parameter."""
+    """Return whether a node calls `query` with SQL that cannot be seen in one constant or parameter."""
     return node.get("function_name") in ("query", "query_table") and any(
         argument["expression"]["class"] not in ("CONSTANT", "PARAMETER") for argument in node.get("arguments", [])
     )

@@ -15,7 +15,7 @@ _INTERRUPTED = re.compile(r"^KeyboardInterrupt\b|UDF: KeyboardInterrupt", re.MUL
 
 
 def failure(error: Exception, source: str = "The query") -> BaseException:
-    """A scan that Ctrl-C stops, or that fails in the store, is no fault of the query's."""
+    """Return the error to raise. Ctrl-C and a failure in the store are not blamed on the query."""
     if _INTERRUPTED.search(str(error)):
         return KeyboardInterrupt()
     if found := _FROM_STORE.search(str(error)):
@@ -25,6 +25,7 @@ def failure(error: Exception, source: str = "The query") -> BaseException:
 
 @contextmanager
 def sql_errors(source: str = "The query") -> Iterator[None]:
+    """Turn DuckDB's errors into ours. `source` begins the message."""
     try:
         yield
     except duckdb.Error as error:

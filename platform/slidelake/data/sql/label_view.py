@@ -21,21 +21,23 @@ from slidelake.data.store.store import Store
 from slidelake.data.store.user_tables import StoredTable, decode, patients_by_cohort
 
 ALWAYS_SHOWN = 200
-"""So many of each table's columns, so that DuckDB can suggest one for a mistyped name."""
+"""This many of each table's columns are always shown, so that DuckDB can suggest one for a typo."""
 
 
 @dataclass
 class Watch:
-    """How queries see the labels for a while, and which columns they then read."""
+    """How queries are to see the labels for a while, and which columns they read meanwhile."""
 
     reading: int | None = None
-    """As in `Labels.rows`."""
+    """This chooses among disputed values, as in `Labels.rows`."""
     only: Container[tuple[str, str]] | None = None
-    """Cohorts and patients."""
+    """If given, only these patients have rows."""
     columns: set[str] = field(default_factory=set)
 
 
 class LabelView:
+    """Defines `labels` in a connection, and widens it as queries ask for more columns."""
+
     def __init__(self, connection: duckdb.DuckDBPyConnection, store: Store) -> None:
         self._connection = connection
         stored = store[USER_TABLES].read(where=pc.field("kind") == "labels")
@@ -64,7 +66,7 @@ class LabelView:
     def watching(
         self, *, reading: int | None = None, only: Container[tuple[str, str]] | None = None
     ) -> Iterator[set[str]]:
-        """Yield the columns that queries read meanwhile."""
+        """Yield the set of columns that queries read meanwhile. `_Watch` explains the arguments."""
         self._watch.reading, self._watch.only, self._watch.columns = reading, only, set()
         try:
             yield self._watch.columns
@@ -73,7 +75,7 @@ class LabelView:
 
 
 def _decode(stored: list[dict[str, Any]], asked: set[str] | None) -> tuple[list[StoredTable], set[str]]:
-    """Each table with its first columns and those that are asked for, and the names of the columns left unread."""
+    """Read each table's first columns and those asked for. Also return the names of those left unread."""
     hidden: set[str] = set()
 
     def wanted(shown: list[str], name: str) -> bool:

@@ -23,12 +23,14 @@ _REPORTED_COLUMNS = 20
 @dataclass(frozen=True)
 class Column:
     name: str
-    """As the first table that has it spells it."""
+    """It is spelt as in the first table that has it."""
     type: pa.DataType
     parts: list[Part]
 
 
 class Labels:
+    """All cohorts' label tables, with their rows matched to patients and their columns to each other."""
+
     def __init__(self, tables: Iterable[StoredTable], cohorts: Mapping[str, Patients]) -> None:
         numbers: dict[str, dict[str, int]] = {}
         names: dict[str, str] = {}
@@ -47,16 +49,17 @@ class Labels:
 
     @property
     def fields(self) -> list[pa.Field]:
+        """The columns of the `labels` relation."""
         return [*_KEYS, *(pa.field(column.name, column.type) for column in self.columns.values())]
 
     def merged(self, cohort: str, name: str) -> Merged | None:
-        """None if no table of the cohort has the column."""
+        """Merge one column for a cohort, or return None if no table of the cohort has it."""
         column = self.columns[name]
         parts = [part for part in column.parts if part.cohort == cohort]
         return merge(parts, column.type, len(self.patients[cohort])) if parts else None
 
     def rows(self, cohort: str, names: Sequence[str], reading: int | None = None) -> pa.Table:
-        """A disputed value is NULL. A `reading`, from 0, picks one of the ways to settle each patient's disputes."""
+        """Return a row for each patient. Disputed values are NULL, unless `reading` numbers one choice of them."""
         patients = self.patients[cohort]
         columns = {"cohort": pa.repeat(cohort, len(patients)), "patient": pa.array(patients, pa.string())}
         choices = [reading or 0] * len(patients)
@@ -71,6 +74,7 @@ class Labels:
         return pa.table(columns)
 
     def disputes(self, names: Iterable[str]) -> pa.Table:
+        """Return the rows of the `disputes` relation for these columns."""
         rows = (row for name in names for cohort in self.patients for row in self._disputes(cohort, name))
         return pa.Table.from_pylist([dict(zip(_DISPUTES.names, row, strict=True)) for row in rows], _DISPUTES)
 
@@ -86,12 +90,13 @@ def _texts(merged: Merged, rows: list[int]) -> list[str]:
 
 
 def read_disputes(store: Store) -> pa.Table:
+    """Read the whole `disputes` relation."""
     labels = Labels(read_user_tables(store, "labels"), patients_by_cohort(store))
     return labels.disputes(labels.columns)
 
 
 def report_merge(store: Store, table: StoredTable) -> dict[str, int]:
-    """Say how a table, stored or not, merges with the others. Returns how many patients each column is disputed for."""
+    """Log how a table, stored or not, merges with the others. Return each column's number of disputes."""
     own = {name.casefold() for name in table.rows.column_names}
     tables = {
         (old.cohort, old.source): old for old in read_user_tables(store, "labels", lambda name: name.casefold() in own)

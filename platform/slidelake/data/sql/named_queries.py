@@ -15,19 +15,23 @@ _PARAMETER = re.compile(r"^-- \$(?P<name>\w+)(?: = (?P<default>.*?))?: (?P<meani
 
 @dataclass(frozen=True)
 class Query:
+    """A named query, or a user's own `.sql` file."""
+
     name: str
     sql: str
 
     @property
     def summary(self) -> str:
+        """The first line of its leading comment."""
         return self.sql.partition("\n")[0].removeprefix("-- ")
 
     @property
     def parameters(self) -> dict[str, str | None]:
-        """Each with its default, if it has one."""
+        """The declared parameters, each with its default or None."""
         return {found["name"]: found["default"] for found in _PARAMETER.finditer(self.sql)}
 
     def bind(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Check the arguments, and return them with the defaults filled in."""
         named = set(re.findall(r"\$(\w+)", self.sql))  # a user's file need not declare them
         if mentions(self.sql, "embeddings") or mentions(self.sql, "means"):
             named.add("extractor")
@@ -44,13 +48,14 @@ class Query:
 
 
 def queries() -> dict[str, Query]:
+    """Return the queries that ship with slidelake, by name."""
     files = sorted(resources.files("slidelake.data.sql").joinpath("queries").iterdir(), key=lambda file: file.name)
     found = (Query(file.name.removesuffix(".sql"), file.read_text("utf-8")) for file in files)
     return {query.name: query for query in found}
 
 
 def find_query(name: str) -> Query:
-    """A query of the library, or the user's own `.sql` file."""
+    """Return a named query, or read the user's own `.sql` file."""
     if name.endswith(".sql") and Path(name).is_file():
         try:
             return Query(name, Path(name).read_text("utf-8-sig"))

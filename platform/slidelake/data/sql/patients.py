@@ -22,21 +22,24 @@ if TYPE_CHECKING:
     from slidelake.data.sql.session import Session
 
 PatientKey = tuple[str, str]
-"""Cohort and patient."""
+"""A patient is known by their cohort and their name."""
 
 _MOST_READINGS = 64
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The patients of a query who can be studied, and those left out, by reason."""
+
     rows: pa.Table
-    """One for each patient who has slides and no dispute that bears on the query."""
+    """There is one for each patient who has slides and no dispute that bears on the query."""
     left_out: dict[str, list[PatientKey]]
     starred: set[str]
-    """The columns of labels that the query does not name, but passes on with `*`, in lower case."""
+    """These are the columns of `labels` that the query passes on only with `*`, in lower case."""
 
 
 def patient_keys(rows: pa.Table) -> list[PatientKey]:
+    """Return the cohort and patient of each row."""
     return list(zip(rows["cohort"].to_pylist(), rows["patient"].to_pylist(), strict=True))
 
 
@@ -95,7 +98,7 @@ def _could_be_given(
     given: set[PatientKey],
     disputes: dict[PatientKey, list[tuple[str, int]]],
 ) -> set[PatientKey]:
-    """The patients in dispute whom the query gives, or would give if their disputes were settled in some way."""
+    """Return the patients in dispute whom the query gives, or would give with some choice of their values."""
     absent = disputes.keys() - given
     readings = max((math.prod(values for _, values in disputes[patient]) for patient in absent), default=0)
     for reading in range(min(readings, _MOST_READINGS)):
@@ -106,7 +109,7 @@ def _could_be_given(
 
 
 def usable_patients(session: Session, sql: str, slides: str) -> pa.Table:
-    """The rows of a query that a study would train on, if it chose its slides by the condition `slides`."""
+    """Return the rows of a query that a study would train on, if its condition on slides were `slides`."""
     result = session.sql(sql)
     given = {name.lower() for name in result.columns}
     if "target" not in given:

@@ -1,4 +1,4 @@
-"""A result in types that Python can print."""
+"""Converting a query's result to types that Python can print."""
 
 import duckdb
 from duckdb.sqltypes import VARCHAR, DuckDBPyType
@@ -10,7 +10,7 @@ _WRITTEN_BY_DUCKDB = ("date", "time", "interval", "bit", "bignum", "uhugeint", "
 
 
 def printable(result: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
-    """The same columns, with dates, times and rarer types as DuckDB writes them."""
+    """Return the same columns, with dates, times and rarer types as the text that DuckDB writes."""
     types = [_printable_type(type) for type in result.types]
     if types == result.types:
         return result

@@ -17,16 +17,17 @@ from slidelake.data.store.user_tables import read_user_tables
 
 Connection = duckdb.DuckDBPyConnection
 Definition = Callable[[Connection, Store], str | pa.Table | Source]
-"""Gives a relation as SQL or as Arrow data."""
+"""A definition gives a relation as SQL or as Arrow data."""
 
 _INTERNAL = ("stamp", "digest", "revision", "whole_digest", "feature_folders")
-"""Columns of the stored slides that SQL does not show."""
+"""SQL does not show these columns of the stored slides."""
 _LATEST_RUNS = "(SELECT arg_max(run, time) FROM _runs GROUP BY study)"
 _SAME_PATCHES = "cohort, patient, slide, extractor, revision, filter_version"
 """While these stay the same, so does the patch that each number means."""
 
 
 def relations(store: Store) -> dict[str, Definition]:
+    """Return the definition of every relation but `labels`, by name."""
     named = {
         extractor.table.replace("embeddings", kind, 1): definition
         for extractor in store.extractors().values()
@@ -36,6 +37,7 @@ def relations(store: Store) -> dict[str, Definition]:
 
 
 def of_extractor(extractor: StoredExtractor) -> dict[str, Definition]:
+    """Return the definitions of an extractor's `embeddings` and `means`."""
     return {
         "embeddings": lambda _, store: stream.embeddings(store.contents(extractor)),
         "means": lambda _, store: stream.means(store.contents(extractor)),
@@ -43,7 +45,7 @@ def of_extractor(extractor: StoredExtractor) -> dict[str, Definition]:
 
 
 def _over(sql: str, *tables: str) -> Definition:
-    """SQL over stored tables, which it names with a leading underscore."""
+    """Define a relation by SQL over stored tables, which it names with a leading underscore."""
 
     def define(connection: Connection, store: Store) -> str:
         for name in tables:
@@ -58,7 +60,7 @@ def _over(sql: str, *tables: str) -> Definition:
 
 
 def _with_filter(table: str) -> str:
-    """The table's rows, with no NULL in `filter_version`, so that they can be joined on it."""
+    """Return SQL for a table's rows with no NULL in `filter_version`, so that they can be joined on it."""
     return f"(SELECT * REPLACE (coalesce(filter_version, {FIRST_FILTER}) AS filter_version) FROM {table})"
 
 

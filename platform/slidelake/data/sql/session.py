@@ -30,7 +30,7 @@ _COPY = re.compile(r"\b(as|materialized)( \()+ copy\b|^with .*\) copy \S+ .*\bto
 
 
 class Session:
-    """Sees each relation as it was when first mentioned."""
+    """A DuckDB connection to a lake. It sees each relation as it was when a query first mentioned it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -49,15 +49,19 @@ class Session:
 
     @functools.cached_property
     def labels(self) -> LabelView:
+        """The `labels` relation, which is read when it is first needed."""
         return LabelView(self._connection, self._store)
 
     def label_use(self, text: str, parameters: Iterable[str] = ()) -> ColumnUse:
+        """Work out which columns of `labels` a query uses."""
         return column_use(self._connection, text, parameters, "labels")
 
     def add(self, name: str, rows: pa.Table) -> None:
+        """Let later queries read `rows` under this name."""
         self._connection.register(name, rows)
 
     def sql(self, text: str, parameters: Mapping[str, Any] | None = None) -> duckdb.DuckDBPyRelation:
+        """Prepare one SELECT statement, defining the relations that it mentions."""
         with sql_errors():
             self._require_reading(text)
             if (listing := _SHOW_TABLES.fullmatch(text)) and not listing["all"]:  # names need no definitions
@@ -105,6 +109,7 @@ class Session:
 
     @staticmethod
     def table(result: duckdb.DuckDBPyRelation) -> pa.Table:
+        """Run a prepared query, and return all its rows."""
         with sql_errors():
             return result.to_arrow_table()
 
@@ -130,7 +135,7 @@ class Session:
 
 
 def _tokens(text: str) -> dict[int, str]:
-    """Keywords and signs by their offset in bytes, with `?` for names and constants, and no comments."""
+    """Return keywords and signs by their offset in bytes, with `?` for names and constants, and no comments."""
     encoded, tokens = text.encode(), {}
     for start, kind in duckdb.tokenize(text):
         if kind.name != "comment":

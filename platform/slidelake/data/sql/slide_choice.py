@@ -12,17 +12,17 @@ from slidelake.errors import InputError
 
 
 def scorable(condition: str) -> str:
-    """SQL that is true of the slides to score."""
+    """Return SQL that is true of the slides to score."""
     return f"coalesce(({condition}\n)::BOOLEAN, {NOT_NORMAL})"
 
 
 def undecided(condition: str) -> str:
-    """SQL that is true of the slides that are scored though they are not known to meet the condition."""
+    """Return SQL that is true of the slides that are scored though they are not known to meet the condition."""
     return f"(({condition}\n) IS NULL AND {NOT_NORMAL})"
 
 
 def answerable(session: Session, condition: str) -> str:
-    """The condition, with NULL for each column that no slide has here, and each subquery that cannot be run here.
+    """Put NULL in a condition for each column that no slide has here, and each subquery that cannot run.
 
     Were there another slide with such a column, these slides would have NULL in it. So they are treated alike.
     """
@@ -48,7 +48,7 @@ def _can_run(session: Session, expression: str) -> bool:
 
 
 def _select_null() -> tuple[Node, list[Node]]:
-    """The tree of `SELECT NULL`, and the list in it of what is selected."""
+    """Return the tree of `SELECT NULL`, and the list in it of what is selected."""
     tree = parse("SELECT NULL")
     return tree, tree["statements"][0]["node"]["select_list"]
 

@@ -24,6 +24,7 @@ _STUDIES = "SELECT study, count(*) AS runs, max(time)::DATE AS latest FROM runs 
 
 
 def status(store: Store) -> dict[str, pa.Table]:
+    """Return the tables that `slidelake status` shows, by title."""
     session = Session(store)
     studies, states = session.table(session.sql(_STUDIES)), study_states(store)
     state = pa.array([states.get(name) for name in studies["study"].to_pylist()], pa.string())
@@ -41,7 +42,7 @@ _READS_VECTORS = re.compile(r"\b(embeddings_|means_|nearest\s*\()", re.IGNORECAS
 
 
 def study_inputs(session: Session, study: StudyRecord) -> dict[str, str]:
-    """Digests of what a study reads, by what `status` calls each."""
+    """Return digests of the labels, slides and vectors that a study reads."""
     results = [_used_values(session, sql, study) for sql in _queries(study)]
     patients = {(row["cohort"], row["patient"]) for rows in results for row in rows}
     session.add("studied_patients", patients_table(list(patients)))
@@ -67,7 +68,7 @@ def study_inputs(session: Session, study: StudyRecord) -> dict[str, str]:
 
 
 def _used_values(session: Session, sql: str, study: StudyRecord) -> list[dict[str, Any]]:
-    """A query may give other columns too, which have no effect."""
+    """Read those of a query's columns that affect the study."""
     result = session.sql(sql)
     optional = {"target", "time", "event", str(study["split"]).lower(), str(study["group_by"]).lower()}
     names = sorted({"cohort", "patient"} | (optional & {name.lower() for name in result.columns}))
@@ -82,7 +83,7 @@ def _of_patients(session: Session, sql: str) -> list[dict[str, Any]]:
 
 
 def study_states(store: Store) -> dict[str, str]:
-    """For each study, a few words on its latest run."""
+    """Say in a few words whether each study's latest run is up to date."""
     session, latest = Session(store), {run.study: run for run in read_runs(store)}
     states = {study: _state(store, session, run) for study, run in latest.items()}
     for study, run in latest.items():

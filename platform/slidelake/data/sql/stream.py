@@ -27,7 +27,7 @@ _PATCH = list(PATCHES)[: PATCHES.get_field_index("revision")]
 _BATCH_BYTES = 16 << 20
 _SLIDES_PER_BATCH = 64
 Scan = Callable[[list[str], pc.Expression | None], Iterable[pa.Table | pa.RecordBatch]]
-"""Gives these columns of the rows that pass this filter."""
+"""A scan gives these columns of the rows that pass this filter."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,18 @@ class _Scanner:
 
 
 class Source(pyarrow.dataset.Dataset):
-    """DuckDB hands any Arrow dataset the columns and the filter that it wants. Rows are made only when it pulls."""
+    """A relation whose rows are made only as DuckDB asks for them, with its choice of columns and filter."""
 
     def __init__(self, fields: Iterable[pa.Field], scan: Scan) -> None:
         self._schema, self._scan = pa.schema(fields), scan
 
     @property
     def schema(self) -> pa.Schema:
+        """The relation's columns."""
         return self._schema
 
     def scanner(self, columns: Sequence[str] | None = None, filter: pc.Expression | None = None, **_: Any) -> _Scanner:
+        """Start a scan. DuckDB calls this, as it would for any Arrow dataset."""
         schema = pa.schema(map(self.schema.field, columns)) if columns else self.schema
         parts = self._scan(schema.names, filter)
         batches = (batch for part in parts for batch in pa.table(part).cast(schema).to_batches())
@@ -62,6 +64,7 @@ class Source(pyarrow.dataset.Dataset):
 
 
 def patches(extractors: Sequence[Contents]) -> Source:
+    """Return the relation of all these extractors' patches, without their vectors."""
     def scan(columns: list[str], where: pc.Expression | None) -> Iterator[pa.Table | pa.RecordBatch]:
         for contents in extractors:
             yield from _scan_patches(contents, columns, where)
@@ -70,12 +73,12 @@ def patches(extractors: Sequence[Contents]) -> Source:
 
 
 def embeddings(contents: Contents) -> Source:
-    """DuckDB refuses float16, so it is shown float32."""
+    """Return the relation of one extractor's vectors. DuckDB refuses float16, so they are float32."""
     return Source([*_PATCH, _vector(contents)], functools.partial(_scan_patches, contents))
 
 
 def means(contents: Contents) -> Source:
-    """A row per slide. Unnesting vectors to average them in SQL would take minutes."""
+    """Return the relation of each slide's mean vector. Averaging vectors in SQL would take minutes."""
     fields = [*_NAMES, pa.field("patches", pa.int64()), _vector(contents)]
     return Source(fields, functools.partial(_scan_means, contents))
 
@@ -85,7 +88,7 @@ def _vector(contents: Contents) -> pa.Field:
 
 
 def _narrow(contents: Contents, where: pc.Expression | None) -> tuple[pa.Table, pc.Expression | None]:
-    """The slides to read, and what is left of a filter that asks about more than whole slides."""
+    """Return the slides to read, and the filter too if it asks about more than whole slides."""
     try:
         return contents.slides if where is None else contents.slides.filter(where), None
     except pa.ArrowInvalid:
@@ -93,7 +96,7 @@ def _narrow(contents: Contents, where: pc.Expression | None) -> tuple[pa.Table, 
 
 
 def _possible(slides: pa.Table, schema: pa.Schema, where: pc.Expression) -> pa.Table:
-    """The slides whose names do not rule a filter out. Arrow works that out for files, so each poses as one."""
+    """Return the slides whose names a filter allows. Arrow works that out for files, so each poses as one."""
     if not (names := [field.name for field in _NAMES if field.name in str(where)]):
         return slides
     facts = [

@@ -10,14 +10,17 @@ import duckdb
 
 
 def quoted(name: str) -> str:
+    """Quote a name as an SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
 
 
 def literal(text: str) -> str:
+    """Quote a text as an SQL string."""
     return "'" + text.replace("'", "''") + "'"
 
 
 def mentions(sql: str, name: str) -> bool:
+    """Return whether a name occurs in the SQL as a whole word, in any case."""
     return re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE) is not None
 
 
@@ -33,13 +36,13 @@ def parse(sql: str, connection: duckdb.DuckDBPyConnection | None = None, *, comp
 
 
 def unparse(tree: Node) -> str:
-    """Comments are lost."""
+    """Turn a syntax tree back into SQL, without its comments."""
     return _call("json_deserialize_sql(?)", json.dumps(tree))
 
 
 @functools.cache
 def _parser() -> duckdb.DuckDBPyConnection:
-    """An empty database. Starting one takes fifty times as long as parsing a query."""
+    """Return an empty database. Starting one takes fifty times as long as parsing a query."""
     return duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1})
 
 
@@ -50,7 +53,7 @@ def _call(call: str, argument: str, connection: duckdb.DuckDBPyConnection | None
 
 
 def walk(tree: Any, *, skip: str | None = None) -> Iterator[Node]:
-    """Every node in it, but for those under the key `skip`."""
+    """Yield every node of a tree, except those under the key `skip`."""
     pending = [tree]
     while pending:
         part = pending.pop()
@@ -62,13 +65,13 @@ def walk(tree: Any, *, skip: str | None = None) -> Iterator[Node]:
 
 
 def reference(node: Node) -> list[str]:
-    """The parts of a column's name. In `stage.upper()`, the parser takes them for the function's schema."""
+    """Return the parts of a column's name. In `stage.upper()`, they are parsed as the function's schema."""
     return list(
         node["qualified_name"]["path"][:-1] if node.get("class") == "FUNCTION" else node.get("column_names", [])
     )
 
 
 def columns_in(tree: Any, *, skip: str | None = None) -> list[str]:
-    """As they are spelt there, without their relations' names."""
+    """Return the columns that a tree names, as they are spelt there and without their relations' names."""
     expressions = (node for node in walk(tree, skip=skip) if node.get("class") in ("COLUMN_REF", "FUNCTION"))
     return [name for node in expressions for name in reference(node)[-1:]]

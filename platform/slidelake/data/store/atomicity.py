@@ -1,4 +1,4 @@
-"""Whether a file system or an S3 server can give Lance what its commits rest on."""
+"""Checking that a file system or an S3 server can keep two writers from overwriting each other."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ _UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.
 
 
 def require_atomic_commits(root: str) -> None:
-    """A commit makes a name only if it is free: by a hard link on disk, or by a conditional write on S3."""
+    """Refuse a place that cannot make a name only if it is free: by a hard link, or a conditional write."""
     if remote.is_remote(root):
         _require_conditional_writes(root)
     else:
@@ -28,7 +28,7 @@ def require_atomic_commits(root: str) -> None:
 
 
 def _require_conditional_writes(root: str) -> None:
-    """Some servers accept the condition and ignore it. So two commits claim one version, and the second must lose."""
+    """Claim one version twice, and require the second to lose. Some servers ignore the condition."""
     uri, empty = f"{root}/.probe-{uuid.uuid4().hex}", pa.table({"probe": pa.array([], pa.int8())})
     options = remote.lance_options(uri)
     try:

@@ -44,7 +44,7 @@ def check(store: Store) -> list[str]:
 
 
 def _check_purged(store: Store, stored: list[Entry]) -> Iterator[str]:
-    """A backup of one table can bring a purged patient back."""
+    """Look for purged patients and slides, whom a backup of one table can bring back."""
     if not store["purged"].read(["digest"]).num_rows:
         return
     slides: list[Entry | history.SlideState] = [*stored, *history.current_slides(store), *history.former_slides(store)]
@@ -63,7 +63,7 @@ def _check_purged(store: Store, stored: list[Entry]) -> Iterator[str]:
 
 
 def _require_reach(error: Exception) -> None:
-    """What could not be fetched is not damaged, and the remedies for damage would destroy it."""
+    """Stop if the data could not be fetched. That is not damage, and the remedies for damage would lose it."""
     if remote.is_out_of_reach(error):
         raise SlidelakeError(
             f"The check was not finished: {cause_of(error)}. Check the connection and permissions, and run it again."

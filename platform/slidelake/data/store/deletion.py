@@ -19,13 +19,14 @@ _STAND_IN = "\0"  # no patient has this name
 
 
 def remove_vectors(store: Store, selection: Selection, extractor: str) -> None:
+    """Remove one extractor's vectors of the selected slides."""
     contents = store.contents(store.extractor(extractor))
     entries = (contents.current | contents.stale).values()
     contents.table.commit(drop=[entry.key for entry in entries if selection.has(entry)])
 
 
 def remove_slides(store: Store, selection: Selection, *, slide_labels: bool = False) -> None:
-    """With their vectors, their patients' labels if whole patients go, and with `slide_labels` their own."""
+    """Remove slides, their vectors and the selected patients' labels; with `slide_labels`, the slides' too."""
     store.follow_patients()
     listed = [state for state in history.current_slides(store) if state.cohort == selection.cohort]
     slides = {state.slide for state in listed if selection.has(state)} | selection.slides
@@ -49,7 +50,7 @@ def remove_slides(store: Store, selection: Selection, *, slide_labels: bool = Fa
 def _doomed_labels(
     table: StoredTable, selection: Selection, listed: list[SlideState], slides: Collection[str]
 ) -> list[bool]:
-    """A row that names a slide which has been removed is nobody's now, so it goes by whose the slide was."""
+    """Return whether each row must go. A row that names a removed slide goes by whose the slide was."""
     staying = {state.patient for state in listed if not selection.has(state)}
     owners = row_patients(table, as_patients(listed))
     once_theirs = (state for state in selection.states if state.patient in selection.patients)
@@ -87,11 +88,13 @@ def _without(table: StoredTable, gone: list[bool]) -> StoredTable:
 
 
 def remove_labels(store: Store, cohort: str, source: str) -> None:
+    """Remove one of a cohort's label tables."""
     same = (pc.field("cohort") == cohort) & (pc.field("kind") == "labels") & (pc.field("source") == source)
     store[USER_TABLES].change(lambda rows: rows.filter(~same))
 
 
 def remove_extractor(store: Store, name: str) -> None:
+    """Remove an extractor with its vectors, clusters, patch scores and failures."""
     uri = store.vectors(store.extractor(name)).uri
     lance.LanceDataset.drop(uri, storage_options=remote.lance_options(uri), ignore_not_found=True)
     for table in ("clusters", "patch_scores"):

@@ -13,12 +13,12 @@ from slidelake.data.store.vectors import as_matrix
 
 _SAMPLED_PATCHES = 8
 _FEWEST_VALUES = 8
-"""A slide's only vector with fewer is a placeholder, such as zeros, or so short that two slides may agree by chance."""
+"""A lone vector with fewer distinct values is a placeholder, or so short that slides may agree by chance."""
 _SLIDES_AT_ONCE = 1024
 
 
 def fingerprints(store: Store, extractor: str, slides: Iterable[Mapping[str, Any]]) -> dict[SlideKey, list[str]]:
-    """For each of these rows of `slides`, a digest of its file and one of its vectors, as far as the lake has those.
+    """Return a digest of each slide's file and one of its vectors, as far as the lake has those.
 
     Excluded slides are left out: that is how users disown a file that was given to the wrong patient.
     """
@@ -35,7 +35,7 @@ def fingerprints(store: Store, extractor: str, slides: Iterable[Mapping[str, Any
 
 
 def _telling_content(contents: Contents, entry: Entry, sample: np.ndarray) -> np.ndarray | None:
-    """What tells this slide from any other, if anything does. Exported models hold its digest, so it must never change.
+    """Return the values that tell a slide from others, if any. Models hold their digest: never change this.
 
     Coordinates play no part, because each file format has its own unit, or none.
     """
@@ -51,7 +51,7 @@ def _telling_content(contents: Contents, entry: Entry, sample: np.ndarray) -> np
 
 
 def _samples(contents: Contents, entries: list[Entry]) -> Iterator[tuple[Entry, np.ndarray]]:
-    """A few vectors from the middle of each slide. They are consecutive, so a bucket is asked once for them."""
+    """Yield a few vectors from the middle of each slide. They are consecutive, so S3 is asked once for them."""
     fragments = contents.dataset.get_fragments()
     starts = itertools.accumulate((fragment.count_rows() for fragment in fragments), initial=0)
     first_rows = {fragment.fragment_id: start for fragment, start in zip(fragments, starts, strict=False)}

@@ -13,7 +13,7 @@ from slidelake.data.store.store import Store, StoredExtractor
 
 
 class SlideState(NamedTuple):
-    """What `slides` said of a slide at one time."""
+    """What the `slides` table said of a slide at one time."""
 
     cohort: str
     patient: str
@@ -26,9 +26,9 @@ class Unused(NamedTuple):
     """Stored vectors that no row of `slides` matches."""
 
     replaced: list[Entry]
-    """Their slide is on record as having changed since."""
+    """These are of slides that are recorded as having changed since."""
     orphans: list[Entry]
-    """Nothing accounts for them, as when `slides` is restored from an older backup."""
+    """Nothing accounts for these, as when `slides` is restored from an older backup."""
 
 
 def change_catalogue(store: Store, edit: Callable[[pa.Table], pa.Table]) -> None:
@@ -55,17 +55,18 @@ def change_catalogue(store: Store, edit: Callable[[pa.Table], pa.Table]) -> None
 
 
 def begin_history(store: Store) -> None:
-    """Start the record. That must be done before any version of `slides` is freed."""
+    """Create `former_slides` if need be. That must be done before any version of `slides` is freed."""
     if store["former_slides"].open() is None:
         store["former_slides"].create(_as_rows(store, former_slides(store)))
 
 
 def current_slides(store: Store) -> list[SlideState]:
+    """Return the state of every slide that `slides` lists now."""
     return slide_states(store["slides"].read(SlideState._fields))
 
 
 def former_slides(store: Store) -> list[SlideState]:
-    """Oldest first."""
+    """Return the states that slides had before they were changed or removed, oldest first."""
     if store["former_slides"].open() is not None:
         return slide_states(store["former_slides"].read())
     # The first release kept no record. What it changed shows in the versions of `slides` that are left.
@@ -75,7 +76,7 @@ def former_slides(store: Store) -> list[SlideState]:
 
 
 def slides_in_any_version(store: Store) -> list[SlideState]:
-    """In the order in which they were last seen."""
+    """Return the states in all remaining versions of `slides`, in the order that they were last seen."""
     seen = store["former_slides"].schema.empty_table()
     for rows in store["slides"].versions(SlideState._fields):
         seen = pa.concat_tables([rows, seen]).group_by(SlideState._fields, use_threads=False).aggregate([])
@@ -83,6 +84,7 @@ def slides_in_any_version(store: Store) -> list[SlideState]:
 
 
 def unused_vectors(store: Store, extractor: StoredExtractor) -> Unused:
+    """Find an extractor's vectors that no slide uses, apart from those that only await a new patient."""
     contents, unused = store.contents(extractor), Unused([], [])
     if not contents.stale:
         return unused
@@ -99,6 +101,7 @@ def unused_vectors(store: Store, extractor: StoredExtractor) -> Unused:
 
 
 def slide_states(rows: pa.Table) -> list[SlideState]:
+    """Read a table's rows as slide states. It need not have `digest`."""
     columns = (rows[name].to_pylist() for name in SlideState._fields if name in rows.column_names)
     return list(map(SlideState, *columns))
 

@@ -1,4 +1,4 @@
-"""Whose a slide or a table's row is. Every command and relation that must know asks here."""
+"""Deciding which patient a slide or a table's row belongs to, for every command and relation."""
 
 import re
 import unicodedata
@@ -9,7 +9,7 @@ from slidelake.errors import InputError, SlideError
 from slidelake.slides.names import parse_barcode, slide_name
 
 KeyedBy = Literal["patient", "slide", "either"]
-"""What a table's identifiers name. With `either`, its header does not say."""
+"""This says what a table's identifiers name. With `either`, its header does not tell."""
 
 _NUMBER = re.compile(r"(\d+)(\.0+)?")
 _PATIENT_HEADER = re.compile(r"patient|case|subject|participant|donor", re.IGNORECASE)
@@ -17,25 +17,25 @@ _SLIDE_HEADER = re.compile(r"slide|(?<!pro)file|wsi|image|path$", re.IGNORECASE)
 
 
 def from_name(slide: str) -> dict[str, Any]:
-    """A new slide's row, before the user's word is laid over it."""
+    """Return the columns of `slides` that a slide's name alone gives."""
     barcode = parse_barcode(slide)
     return {"slide": slide, "patient": slide} | (vars(barcode) if barcode else {})
 
 
 def is_summary(identifier: str) -> bool:
-    """Whether it heads a spreadsheet's row of totals."""
+    """Return whether an identifier heads a spreadsheet's row of totals."""
     return identifier.casefold() in ("total", "totals", "grand total", "sum", "mean", "average")
 
 
 def without_decimals(identifiers: Sequence[str | None]) -> list[str | None]:
-    """pandas writes 101 as `101.0` in a column that has gaps. Beside `1.1`, though, `1.0` is a name."""
+    """Turn `101.0`, as pandas writes it, into `101`, unless the column holds names such as `1.1`."""
     if all(_NUMBER.fullmatch(text) for text in identifiers if text):
         return [text and text.partition(".")[0] for text in identifiers]
     return list(identifiers)
 
 
 class Naming:
-    """Whose a slide is: as a manifest says, or else a pattern, the file itself, a barcode, or the slide's name."""
+    """Finds a slide's patient: from a manifest, or else a pattern, the file itself, a barcode or its name."""
 
     def __init__(self, pattern: str | None, *, replace: bool = False, refine: bool = False) -> None:
         """A pattern reassigns known slides only with `replace` or, if nobody said whose they are, with `refine`."""
@@ -46,7 +46,7 @@ class Naming:
         self._replace, self._refine = replace, refine
 
     def given(self, slide: str, listed: str | None = None, written: str | None = None) -> str | None:
-        """The patient that a manifest lists, the pattern finds or the file has written in it, if there is one."""
+        """Return the patient that a manifest lists, the pattern finds or the file states, if there is one."""
         if listed:
             barcode = parse_barcode(listed)
             return barcode.patient if barcode else listed
@@ -57,17 +57,19 @@ class Naming:
         return found
 
     def found(self, slide: str) -> str | None:
+        """Return the patient that the pattern finds in a slide's name, if it finds one."""
         if not self._pattern or not (match := self._pattern.search(slide)):
             return None
         return match["patient" if "patient" in self._pattern.groupindex else min(1, self._pattern.groups)]
 
     def of_new(self, slide: str, listed: str | None = None, written: str | None = None) -> str:
+        """Return the patient of a slide that the cohort does not have yet."""
         return self.given(slide, listed, written) or from_name(slide)["patient"]
 
     def of_known(
         self, known: Mapping[str, Any], slide: str, listed: str | None, written: str | None, *, same_content: bool
     ) -> str:
-        """The patient of a slide that the cohort has. Unless the content is the same, only the name ties the two."""
+        """Return the patient of a slide that the cohort has. Without `same_content`, only its name is known."""
         patient, unstated = known["patient"], known["patient"] == from_name(known["slide"])["patient"]
         if self._replace:
             return self.given(slide, listed, written) or patient
@@ -92,11 +94,11 @@ class Patients:
         self._by_slide = Lookup(owners)
 
     def find(self, identifier: str) -> str:
-        """The patient meant by a name, or else by a slide's name. If there is none, the name that they would have."""
+        """Return the patient that a name or a slide's name means or, if none, the name that they would have."""
         return self._by_name.get(identifier) or self._by_slide.get(identifier) or self._by_barcode(identifier)
 
     def of_column(self, identifiers: Sequence[str], keyed_by: KeyedBy) -> list[str | None]:
-        """The patient of each identifier, or None where that would be a guess.
+        """Return the patient of each identifier, or None where that would be a guess.
 
         A column of patients may name slides too, and the reverse, but not where the two could be confused.
         """
@@ -116,7 +118,7 @@ class Patients:
         return [patient(identifier) for identifier in identifiers]
 
     def keyed_by(self, header: str, identifiers: Iterable[str]) -> KeyedBy:
-        """What a column names: as its header says or, failing that, as the cohort shows."""
+        """Return what a column names, going by its header or else by which of the cohort's names it holds."""
         patients, slides = bool(_PATIENT_HEADER.search(header)), bool(_SLIDE_HEADER.search(header))
         if patients == slides and not self.ambiguous(distinct := set(identifiers)):
             named, owned = (set(filter(names.get, distinct)) for names in (self._by_name, self._by_slide))
@@ -124,7 +126,7 @@ class Patients:
         return "either" if patients == slides else "patient" if patients else "slide"
 
     def ambiguous(self, identifiers: Iterable[str]) -> list[str]:
-        """The identifiers that name one patient, and also a slide of another."""
+        """Return the identifiers that name one patient, and also a slide of another."""
         readings = ((text, self._by_name.get(text), self._by_slide.get(text)) for text in dict.fromkeys(identifiers))
         return [text for text, named, owner in readings if named and owner and named != owner]
 
@@ -134,7 +136,7 @@ class Patients:
 
 
 class Lookup:
-    """Values by name, as it is or as a table may spell it: in another case, as `101.0`, or as a file's name."""
+    """A mapping that also takes a name as a table may spell it: in another case, as `101.0`, or as a file."""
 
     def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
         self._exact = dict(pairs)
@@ -143,6 +145,7 @@ class Lookup:
             self._alike.setdefault(_spelling(name), set()).add(value)
 
     def get(self, name: str) -> str | None:
+        """Return a name's value, or None if the name is unknown or could mean several."""
         if name in self._exact:
             return self._exact[name]
         if (stem := _without_extension(name)) in self._exact:

@@ -21,11 +21,11 @@ from slidelake.errors import InputError, SlidelakeError
 
 _LONGEST_WRITE = datetime.timedelta(minutes=10)
 _IsErased = Callable[[str, str | None, str | None], bool]
-"""Of a cohort, patient and slide."""
+"""This takes a cohort, a patient and a slide."""
 
 
 def runs_using(store: Store, selection: Selection) -> list[runs.Run]:
-    """Those that took in one of the patients, or one of the slides under any patient's name."""
+    """Return the runs that took in one of the patients, or one of the slides under any patient's name."""
 
     def uses(run: runs.Run) -> bool:
         patients = {patient for cohort, patient in run.record["patients"] if cohort == selection.cohort}
@@ -42,7 +42,7 @@ def runs_using(store: Store, selection: Selection) -> list[runs.Run]:
 
 
 def _mentions(run: runs.Run, names: frozenset[str]) -> bool:
-    """A run's query or notes may name a patient of the cohort who took no part. A bare number proves nothing."""
+    """Return whether a run's queries or notes hold one of the names. A bare number proves nothing."""
     notes = [population["notes"] for population in run.record["populations"].values()]
     text = "\n".join(_texts([run.record["study"], notes]))
     spellings = {spelling for name in names if not name.isdigit() for spelling in (name, name.replace("'", "''"))}
@@ -50,7 +50,7 @@ def _mentions(run: runs.Run, names: frozenset[str]) -> bool:
 
 
 def _texts(value: object) -> Iterator[str]:
-    """The strings in a JSON value, less its keys."""
+    """Yield the strings in a JSON value, but not its keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
@@ -59,7 +59,7 @@ def _texts(value: object) -> Iterator[str]:
 
 
 def erase(store: Store, selection: Selection) -> None:
-    """Remove, and leave no copy in any table: every snapshot and old version goes, and so do the runs that used it."""
+    """Remove a selection and leave no copy: every snapshot and old version goes, as do the runs that used it."""
     runs.delete_runs(store, runs_using(store, selection))
     remove_slides(store, selection, slide_labels=True)
     _delete_unfinished_runs(store)
@@ -86,14 +86,14 @@ def erase(store: Store, selection: Selection) -> None:
 
 
 def _is_erased(selection: Selection, purged: Purged, cohort: str, patient: str | None, slide: str | None) -> bool:
-    """A purge that was killed as it freed versions leaves their files, with names that only `purged` still knows."""
+    """Match earlier purges' names too, as one that was killed while it freed versions leaves their files."""
     if patient is None:  # a label table, which may name anyone
         return cohort == selection.cohort
     return selection.matches(cohort, patient, slide) or (cohort == selection.cohort and purged.covers(slide, patient))
 
 
 def _delete_unfinished_runs(store: Store) -> None:
-    """What stopped runs left behind may name the patient too."""
+    """Delete what stopped runs left behind, which may name the patient too."""
     finished = runs.read_runs(store)
     used = {fit for run in finished for fit in run.record["fits"]}
     runs.delete_keys(store["fits"], "fit", runs.finished_fits(store) - used)
@@ -102,7 +102,7 @@ def _delete_unfinished_runs(store: Store) -> None:
 
 
 def _delete_uncommitted(table: Table, dataset: lance.LanceDataset, is_erased: _IsErased) -> None:
-    """Killed jobs and lost races leave files that are in no version. A live job's look the same, so not all can go."""
+    """Delete the patient's files that are in no version. Others stay, as they may be a live job's."""
     listed = {file.path for fragment in dataset.get_fragments() for file in fragment.data_files()}
     system, _ = remote.filesystem(table.uri)
     for info in remote.list_files(f"{table.uri}/data"):
@@ -119,7 +119,7 @@ def _delete_uncommitted(table: Table, dataset: lance.LanceDataset, is_erased: _I
 
 
 def _holds(uri: str, table: Table, is_erased: _IsErased) -> bool | None:
-    """Whether a data file has rows that must go, or None if there is no telling."""
+    """Return whether a data file has rows that must go, or None if that cannot be told."""
     columns = [name for name in ("cohort", "patient", "slide") if name in table.schema.names]
     if not columns:
         return None

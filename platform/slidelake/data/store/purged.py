@@ -14,7 +14,7 @@ from slidelake.errors import InputError, counted
 from slidelake.slides.names import slide_name
 
 Name = tuple[str, str]
-"""`patient` or `slide`, and the name."""
+"""A name is a pair: `patient` or `slide`, and then the name itself."""
 
 
 class Purged:
@@ -42,17 +42,19 @@ class Purged:
         return _caseless_digest(self._salt, self._cohort, name) in self._caseless_digests
 
     def has_exactly(self, name: Name) -> bool:
+        """Return whether a name was purged in this very case."""
         return bool(self._digests) and _digest(self._salt, self._cohort, name) in self._digests
 
     def covers(self, slide: str | None, patient: str | None) -> bool:
-        """For names as the lake itself has stored them, where another case is another person."""
+        """Return whether a stored slide or patient was purged. In the lake, another case is another person."""
         return self.has_exactly(("slide", slide or "")) or self.has_exactly(("patient", patient or ""))
 
     def has_slide(self, slide: str, patient: str) -> bool:
+        """Return whether a slide that is being added, or its patient, was purged."""
         return ("slide", slide) in self or ("patient", patient) in self
 
     def has_identifier(self, identifier: str) -> bool:
-        """For a row of a table, which may name a patient or a slide."""
+        """Return whether a table's row names a purged patient or slide."""
         if ("patient", identifier) in self._present:
             return False
         return any(self.has_slide(name, name) for name in {identifier, *_slide_names(identifier)})
@@ -62,6 +64,7 @@ class Purged:
         return any(("slide", name) in self for name in _slide_names(identifier))
 
     def report(self, count: int, noun: str) -> None:
+        """Warn that so many rows or slides were skipped, if any were."""
         if count:
             log.warning(
                 "Skipped %s of what was purged from %s. To take it in again, run `slidelake readmit` first.",
@@ -71,7 +74,7 @@ class Purged:
 
 
 def record_purge(store: Store, cohort: str, names: Mapping[Name, Collection[Name]]) -> None:
-    """Each patient or slide comes with its other names, which are readmitted with it."""
+    """Keep these patients and slides out. Each comes with its other names, which are readmitted with it."""
     table = store["purged"]
 
     def add(rows: pa.Table) -> pa.Table:

@@ -19,32 +19,36 @@ from slidelake.data.store.table import Table
 from slidelake.errors import unknown
 
 SCORING, FIRST_SCORING = "ranked within folds", "pooled over folds"
-"""How a run's metrics were taken. The first release's runs do not record it."""
+"""These say how a run's metrics were taken. The first release's runs do not record it."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """One finished run of a study."""
+
     id: str
     study: str
     time: datetime.datetime
     key: str
-    """A digest of all that decides its results."""
+    """This is a digest of all that decides its results."""
     record: RunRecord
 
 
 def read_runs(store: Store, study: str | None = None) -> list[Run]:
-    """Oldest first."""
+    """Read the runs of one study, or of all, oldest first."""
     rows = store["runs"].read(where=None if study is None else pc.field("study") == study).sort_by("time")
     return [Run(it["run"], it["study"], it["time"], it["key"], json.loads(it["record"])) for it in rows.to_pylist()]
 
 
 def latest_run(store: Store, study: str) -> Run:
+    """Read a study's latest run, which must exist."""
     if not (runs := read_runs(store, study)):
         raise unknown("finished study", study, store["runs"].read(["study"])["study"].unique().to_pylist())
     return runs[-1]
 
 
 def commit_run(store: Store, run: Run, predictions: pa.Table, metrics: pa.Table) -> None:
+    """Store a run's results and then the run itself, which makes them visible."""
     store["predictions"].append(predictions)
     store["metrics"].append(metrics)
     row = {
@@ -58,16 +62,18 @@ def commit_run(store: Store, run: Run, predictions: pa.Table, metrics: pa.Table)
 
 
 def finished_fits(store: Store) -> set[str]:
+    """Return the keys of all the stored fits."""
     return set(store["fits"].read(["fit"])["fit"].to_pylist())
 
 
 def read_fits(store: Store, keys: Collection[str], columns: list[str]) -> dict[str, dict[str, Any]]:
+    """Read these columns of some fits, by key."""
     rows = store["fits"].read(["fit", *columns], where=pc.field("fit").isin(pa.array(keys, pa.string())))
     return {row["fit"]: row for row in reversed(rows.to_pylist())}  # of two racing writers, the first counts
 
 
 def delete_runs(store: Store, runs: Collection[Run]) -> None:
-    """With their results and snapshots, their models' patch scores, and the fits that no other run uses."""
+    """Delete runs with their results, snapshots and patch scores, and the fits that no other run uses."""
     ids, every = {run.id for run in runs}, read_runs(store)
     kept = [run for run in every if run.id not in ids]
     for run in every:
@@ -82,33 +88,36 @@ def delete_runs(store: Store, runs: Collection[Run]) -> None:
 
 
 def scored_studies(store: Store) -> set[str]:
-    """A model from another lake leaves patch scores under its study's name, but no run."""
+    """Return the studies that have patch scores. A model from another lake leaves those, but no run."""
     return set(store["patch_scores"].read(["study"])["study"].to_pylist())
 
 
 def delete_patch_scores(store: Store, study: str, *, before: datetime.datetime | None = None) -> None:
+    """Delete a study's patch scores, or only those from before a time."""
     if (dataset := store["patch_scores"].open()) is not None:
         own = pc.field("study") == study
         dataset.delete(own if before is None else own & (pc.field("time") < before))
 
 
 def delete_keys(table: Table, column: str, keys: Iterable[str | int]) -> None:
-    """Lance keeps a deletion's condition on disk, so rows are named by our digests, never by a patient."""
+    """Delete rows by one of our digests. Never name a patient here: Lance keeps the condition on disk."""
     if (listed := ", ".join(map(repr, keys))) and (dataset := table.open()) is not None:
         dataset.delete(f"{column} IN ({listed})")
 
 
 def stored_clusterings(store: Store) -> set[str]:
+    """Return the keys of the stored clusterings. Each is a digest of the patches that it was made from."""
     return set(store["clusters"].read(["clustering"])["clustering"].to_pylist())
 
 
 def write_clusters(store: Store, slides: Iterable[Mapping[str, Any]]) -> None:
+    """Store the cluster of each patch, in a row for each slide."""
     now = datetime.datetime.now(datetime.UTC)
     store["clusters"].append(store["clusters"].rows({**slide, "time": now} for slide in slides))
 
 
 def read_clusters(store: Store, clusterings: Collection[str]) -> dict[tuple[str, int], np.ndarray]:
-    """Labels, by clustering and slide revision."""
+    """Read each patch's cluster, by clustering and slide revision."""
     wanted = pc.field("clustering").isin(pa.array(clusterings, pa.string()))
     rows = store["clusters"].read(["clustering", "revision", "cluster"], where=wanted)
     keys = zip(rows["clustering"].to_pylist(), rows["revision"].to_pylist(), strict=True)

@@ -80,4 +80,5 @@ PATCHES = pa.schema(
 
 
 def embeddings(dim: int) -> pa.Schema:
+    """Return the columns of a table of vectors that have `dim` values."""
     return PATCHES.append(pa.field("embedding", pa.list_(pa.float16(), dim)))

@@ -26,7 +26,7 @@ _CANDIDATES = 400  # the index ranks by one bit a value, so this many are compar
 
 
 def build_index(table: VectorTable) -> None:
-    """Index the vectors, if there are enough of them."""
+    """Index the vectors if there are enough of them, and otherwise drop any index."""
     dataset = table.create()
     if (rows := dataset.count_rows()) < _FEWEST_INDEXED:
         if dataset.describe_indices():
@@ -46,7 +46,7 @@ def build_index(table: VectorTable) -> None:
 
 
 def lacks_rows(table: VectorTable) -> bool:
-    """Whether rows have been written since the index was built."""
+    """Return whether rows have been written since the index was built."""
     dataset = table.create()
     return sum(index.num_rows_indexed for index in dataset.describe_indices()) != dataset.count_rows()
 
@@ -54,7 +54,7 @@ def lacks_rows(table: VectorTable) -> bool:
 def nearest_patches(
     contents: Contents, slide: SlideKey, patch: int, *, k: int, among: Collection[SlideKey] | None = None
 ) -> pa.Table:
-    """Best first, without the patch itself. Vectors added since indexing are scanned, so none is missed."""
+    """Return the `k` most similar other patches, best first. Vectors that the index lacks are scanned."""
     if (entry := contents.current.get(slide)) is None or not 0 <= patch < entry.patches:
         raise InputError(f"{slide[1]} in {slide[0]} has no patch {patch} for this extractor. See the patches relation.")
     if not 1 <= k <= MAX_HITS:

@@ -19,30 +19,34 @@ from slidelake.data.store.user_tables import StoredTable, decode, read_identifie
 
 @dataclass(frozen=True)
 class Selection:
-    """Part of a cohort or, only with `whole`, all of it."""
+    """The patients and slides to remove from a cohort. Only `whole` selects all of it."""
 
     cohort: str
     patients: frozenset[str] = frozenset()
     slides: frozenset[str] = frozenset()
-    """Those that were named, and the patients' own."""
+    """These are the slides that were named, and those of the patients."""
     states: frozenset[SlideState] = frozenset()
-    """Those slides as they have been over time, whoever had them."""
+    """These are all the states that those slides have had, under any patient."""
     whole: bool = False
     spared: frozenset[str] = frozenset()
-    """Other patients who once had these slides. Their labels stay, even if a slide is named after them."""
+    """These other patients once had the slides. Their labels stay, even if a slide is named after them."""
 
     def matches(self, cohort: str, patient: str | None, slide: str | None) -> bool:
+        """Return whether the patient or the slide is selected."""
         return cohort == self.cohort and (self.whole or patient in self.patients or slide in self.slides)
 
     def has(self, slide: SlideState | Entry) -> bool:
+        """Return whether a slide is selected, by its own name or its patient's."""
         return self.matches(slide.cohort, slide.patient, slide.slide)
 
     def mask(self, rows: pa.Table) -> pa.Array:
+        """Return whether each row is selected. The table need not have a `slide` column."""
         slides = rows["slide"].to_pylist() if "slide" in rows.column_names else [None] * len(rows)
         return pa.array(map(self.matches, rows["cohort"].to_pylist(), rows["patient"].to_pylist(), slides), pa.bool_())
 
 
 def as_patients(states: Iterable[SlideState]) -> Patients:
+    """Return the patients of these slides, for matching a table's identifiers."""
     return Patients(state._asdict() for state in states)
 
 
@@ -68,17 +72,17 @@ class CohortHistory:
     """Every slide that a cohort is known to have had, and whose it was."""
 
     def __init__(self, store: Store, cohort: str, *, every_trace: bool = False) -> None:
-        """`every_trace` also searches old versions and derived tables, which is slow."""
+        """Read the history. `every_trace` also searches old versions and derived tables, which is slow."""
         self._store, self.cohort = store, cohort
         self.current = self._own(history.current_slides(store))
         stale = (
             entry for extractor in store.extractors().values() for entry in store.contents(extractor).stale.values()
         )
         self.unlisted = self._own(SlideState(entry.cohort, entry.patient, entry.slide, None) for entry in stale)
-        """Slides as their vectors name them, where that is not as `slides` does."""
+        """These are slides as their vectors name them, where `slides` says otherwise."""
         traces = self._own(_traces(store)) if every_trace else []
         self.states = [*self.unlisted, *traces, *self._own(history.former_slides(store)), *self.current]
-        """Oldest first."""
+        """The oldest comes first."""
         self._listed = {state.slide: state.patient for state in self.current}
         self._living = set(self._listed.values())
         self._digests = {state.slide: state.digest for state in self.states if state.digest}
@@ -96,11 +100,11 @@ class CohortHistory:
         return [state for state in states if state.cohort == self.cohort]
 
     def _identity(self, state: SlideState) -> str:
-        """A name may pass to another file, and a file may come back under another name."""
+        """Identify a slide by its content if possible, as a name may pass to another file and back."""
         return state.digest or self._digests.get(state.slide) or state.slide
 
     def owner(self, state: SlideState) -> str:
-        """Whose the slide is now, or was when it was removed."""
+        """Return whose the slide is now, or was when it was removed."""
         if self._listed.get(state.slide) == state.patient:
             return state.patient
         return self._last_owners[self._identity(state)]
@@ -119,7 +123,7 @@ class CohortHistory:
 
     @functools.cached_property
     def labelled(self) -> set[str]:
-        """Whom the label tables name."""
+        """The patients whom the label tables name."""
         return set().union(*_named_in(self._label_tables, self.current))
 
     @functools.cached_property
@@ -131,15 +135,15 @@ class CohortHistory:
         return names.union(*_named_in(self._label_tables_in_any_version, self.current))
 
     def heirs(self, patient: str) -> set[str]:
-        """The others who now have slides that were this patient's."""
+        """Return the other patients who now have slides that were this patient's."""
         return self._heirs.get(patient, set())
 
     def donors(self, patient: str) -> set[str]:
-        """The others who once had slides that are now this patient's."""
+        """Return the other patients who once had slides that are now this patient's."""
         return self._donors.get(patient, set())
 
     def earlier_names(self, patient: str, may_be: Callable[[str], bool]) -> set[str]:
-        """Of the names that `may_be` accepts, those that have no slide now, and passed slides to this patient alone."""
+        """Return the names that `may_be` accepts, that have no slide now, and whose slides all went to `patient`."""
         names = {patient}
         while True:
             donors = {donor for name in names for donor in self.donors(name)} - names - self._living
@@ -148,7 +152,7 @@ class CohortHistory:
             names |= found
 
     def is_same_person(self, donor: str, patient: str) -> bool | None:
-        """Whether a patient was renamed, or was given a slide that another had by mistake. None if there is no telling.
+        """Return True if `donor` was renamed, False if they had a slide by mistake, and None if it is unclear.
 
         Where `donor` has no labels, nothing of theirs is at stake, so there is always an answer.
         """
@@ -167,10 +171,11 @@ class CohortHistory:
 
     @functools.cached_property
     def _patients_with_labels(self) -> set[str]:
-        """Unlike `labelled`, it takes an earlier patient's name for that patient, and never for a slide."""
+        """As `labelled`, but an earlier patient's name is taken for that patient, and never for a slide."""
         return set().union(*_named_in(_of_patients(self._label_tables), self.states))
 
     def select(self, patients: Collection[str], slides: Collection[str]) -> Selection:
+        """Select these patients and slides, with every name and state that their slides have had."""
         named = {self._identity(state) for state in self.states if state.slide in slides}
         states = [state for state in self.states if self.owner(state) in patients or self._identity(state) in named]
         # A slide that is listed goes by what `slides` says now, whatever had its name or its content before.

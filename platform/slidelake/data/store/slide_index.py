@@ -13,9 +13,9 @@ import pyarrow as pa
 from slidelake.data.store.schemas import SLIDE_QUALITY
 
 SlideKey = tuple[str, str]
-"""Cohort and slide."""
+"""A slide is known by its cohort and its name."""
 _Content = tuple[int, int]
-"""A fragment's id and row count, which name its content, as fragments only ever lose rows."""
+"""A fragment's id and row count identify its content, because fragments only ever lose rows."""
 
 _FIRST_ROW = ["cohort", "patient", "slide", "extractor", "revision", "unreadable", "background", "patches"]
 _ONLY_SLIDE, _QUALITY, _CHECKSUMS = "slidelake_slide", "slidelake_quality", "slidelake_crc32"
@@ -23,7 +23,7 @@ _NOTE = re.compile(rb"\[%s, %s, %s(?=, )" % ((rb'"(?:[ !#-\[\]-~]|\\["\\bfnrt]|\
 
 
 class Entry(NamedTuple):
-    """A stored slide."""
+    """A slide in a vector table. Its `patches` rows begin at row `start` of `fragment`."""
 
     cohort: str
     patient: str
@@ -46,17 +46,20 @@ class Entry(NamedTuple):
 
     @property
     def key(self) -> SlideKey:
+        """The slide's cohort and name."""
         return self.cohort, self.slide
 
 
 @dataclass(frozen=True)
 class SlideIndex:
+    """The slides in one version of a vector table, by name and by fragment."""
+
     version: int = 0
     slides: dict[SlideKey, Entry] = field(default_factory=dict)
     fragments: dict[_Content, list[Entry]] = field(default_factory=dict)
 
     def at(self, dataset: lance.LanceDataset) -> "SlideIndex":
-        """The ledger of another version, reading only the fragments that differ."""
+        """Return the index of another version, reading only the fragments that differ."""
         if dataset.version == self.version:
             return self
         present = {(it.fragment_id, it.count_rows()): it for it in dataset.get_fragments()}
@@ -70,7 +73,7 @@ class SlideIndex:
 
 
 def fragment_notes(slides: Sequence[pa.Table]) -> dict[str, str]:
-    """What the manifest says of a fragment that holds these slides."""
+    """Return the metadata that Lance's manifest is to keep for a fragment of these slides."""
     notes = {_CHECKSUMS: json.dumps({rows["revision"][0].as_py(): _checksum(rows) for rows in slides})}
     if len(slides) == 1:  # `embed` writes a file per slide, and a query must not have to open them all
         notes[_ONLY_SLIDE] = json.dumps([slides[0][name][0].as_py() for name in _FIRST_ROW])
@@ -80,12 +83,12 @@ def fragment_notes(slides: Sequence[pa.Table]) -> dict[str, str]:
 
 
 def noted_slides(content: bytes) -> list[tuple[str, str, str]]:
-    """The cohort, patient and slide of each such note in a file of Lance's own."""
+    """Find the cohort, patient and slide of each fragment's note in a manifest or transaction file."""
     return [tuple(json.loads(found + b"]")) for found in _NOTE.findall(content)]
 
 
 def is_intact(dataset: lance.LanceDataset, entry: Entry, rows: pa.Table) -> bool:
-    """Whether a slide's vectors still have the checksum that they were written with."""
+    """Return whether a slide's vectors still have the checksum that they were written with."""
     noted = json.loads(dataset.get_fragment(entry.fragment).metadata.metadata.get(_CHECKSUMS, "{}"))
     return str(entry.revision) not in noted or noted[str(entry.revision)] == _checksum(rows)
 

@@ -23,7 +23,7 @@ from slidelake.data.store.vectors import VectorTable
 from slidelake.errors import InputError, some, unknown
 
 Snapshot = dict[str, int]
-"""The version of each table, by name."""
+"""A snapshot gives the version of each table, by name."""
 
 _LONGEST_NAME = 100
 _SNAPSHOT = "snapshot-"
@@ -44,6 +44,7 @@ class StoredExtractor:
 
     @property
     def table(self) -> str:
+        """The name of its table of vectors, on disk and in SQL."""
         return "embeddings_" + re.sub(r"[^a-z0-9]", "_", self.name.lower())
 
     @property
@@ -57,27 +58,30 @@ class StoredExtractor:
 
 @dataclass(frozen=True)
 class Contents:
-    """One version of an extractor's table."""
+    """The slides in one version of an extractor's table."""
 
     table: VectorTable
     dataset: lance.LanceDataset
     current: dict[SlideKey, Entry]
     stale: dict[SlideKey, Entry]
-    """Slides that have since been changed, rescaled, given to another patient or removed."""
+    """These have since been changed, rescaled, given to another patient or removed."""
 
     @functools.cached_property
     def slides(self) -> pa.Table:
-        """`current`, as a table."""
+        """The current slides as a table."""
         columns = zip(*self.current.values(), strict=True) if self.current else [[]] * len(Entry._fields)
         kinds = (_ARROW_TYPES.get(kind, pa.int64()) for kind in Entry.__annotations__.values())
         return pa.table(list(map(pa.array, columns, kinds)), names=Entry._fields)
 
 
 def revision_of(*identity: Any) -> int:
+    """Return a 60-bit digest of all that decides a slide's vectors."""
     return int(digest(*identity)[:15], 16)
 
 
 class Store:
+    """The tables of the lake at `root`, by name. With a `snapshot`, they are as they were then, and read-only."""
+
     def __init__(self, root: str, snapshot: Snapshot | None = None) -> None:
         self.root, self._snapshot = root, snapshot
         self._tables = {name: Table(root, name, schema, self._version(name)) for name, schema in schemas.TABLES.items()}
@@ -95,10 +99,11 @@ class Store:
         return None if self._snapshot is None else self._snapshot.get(table, 0)
 
     def tables(self) -> list[Table]:
+        """Return the fixed tables, and each extractor's table of vectors."""
         return [*self._tables.values(), *map(self.vectors, self.extractors().values())]
 
     def unlisted_tables(self) -> list[str]:
-        """The vector tables that hold rows but belong to no extractor, as when `extractors` is an older backup."""
+        """Find the tables of vectors that belong to no extractor, as when `extractors` is an older backup."""
         system, root = remote.filesystem(self.root)
         found = {info.base_name for info in system.get_file_info(fs.FileSelector(root, allow_not_found=True))}
         # Read second, as an extractor is entered before its table is made.
@@ -108,13 +113,14 @@ class Store:
         return [table.uri for table in tables if (dataset := table.open()) is not None and dataset.count_rows()]
 
     def slides(self, cohort: str) -> list[dict[str, Any]]:
-        """The slides of a cohort that must exist."""
+        """Return the rows of `slides` for a cohort, which must exist."""
         slides = self["slides"].read()
         if not (rows := slides.filter(pc.field("cohort") == cohort).to_pylist()):
             raise unknown("cohort", cohort, slides["cohort"].unique().to_pylist())
         return rows
 
     def extractors(self) -> dict[str, StoredExtractor]:
+        """Return all the extractors, by name."""
         dataset = self["extractors"].open()
         if dataset is not None and dataset.version != self._extractors[0]:
             held = [it for it in _extractors(dataset.to_table()) if self._version(it.table) != 0]
@@ -123,6 +129,7 @@ class Store:
         return self._extractors[1].copy()
 
     def extractor(self, name: str) -> StoredExtractor:
+        """Return an extractor, which must exist."""
         if name not in (known := self.extractors()):
             raise unknown("extractor", name, known)
         return known[name]
@@ -147,12 +154,14 @@ class Store:
         self.vectors(self.extractor(new.name)).create()
 
     def vectors(self, extractor: StoredExtractor) -> VectorTable:
+        """Return an extractor's table of vectors."""
         key = extractor.table, extractor.dim
         if (table := self._vectors.get(key)) is None:
             table = self._vectors[key] = VectorTable(self.root, *key, self._version(extractor.table))
         return table
 
     def contents(self, extractor: StoredExtractor) -> Contents:
+        """Return an extractor's stored slides, divided by whether they still match `slides`."""
         table = self.vectors(extractor)
         dataset, catalogue = table.create(), self["slides"].open()
         versions = table, dataset.version, catalogue is not None and catalogue.version
@@ -168,7 +177,7 @@ class Store:
         return self._contents[extractor.name][1]
 
     def reassigned(self, contents: Contents, *, imported: bool) -> dict[Entry, str]:
-        """The stale slides whose vectors are good but for their patient, each with its new one."""
+        """Return the new patient of each slide that is stale only because its patient has changed."""
         rows = self["slides"].read().to_pylist() if contents.stale else []
         return {
             entry: row["patient"]
@@ -185,7 +194,7 @@ class Store:
             contents.table.rewrite(contents.dataset, list(moved), patients=moved)
 
     def snapshot(self) -> Snapshot:
-        """Of all that SQL can read."""
+        """Return the current version of every table that SQL can read."""
         opened = ((table.name, table.open()) for table in self.tables() if table.name not in _UNSEEN_BY_SQL)
         return {name: dataset.version for name, dataset in opened if dataset is not None}
 
@@ -201,7 +210,7 @@ class Store:
                         raise
 
     def kept(self, snapshot: Snapshot) -> "Store":
-        """A tagged snapshot, less the extractors that have been removed since."""
+        """Open a tagged snapshot, without the extractors that have been removed since."""
         opened = {table.name: dataset for table in self.tables() if (dataset := table.open()) is not None}
         held = {name for name, dataset in opened.items() if _tag(snapshot) in dataset.tags.list()}
         if "slides" not in held:
@@ -211,7 +220,7 @@ class Store:
         return Store(self.root, {name: snapshot[name] for name in held})
 
     def release(self, unwanted: Iterable[Snapshot] | None = None, *, but: Iterable[Snapshot] = ()) -> None:
-        """Untag these snapshots, or all."""
+        """Untag the `unwanted` snapshots or, by default, all of them, except those in `but`."""
         chosen, kept = None if unwanted is None else set(map(_tag, unwanted)), set(map(_tag, but))
         for table in self.tables():
             if (dataset := table.open()) is not None:
@@ -225,6 +234,7 @@ def _tag(snapshot: Snapshot) -> str:
 
 
 def describe_unlisted(uri: str) -> str:
+    """Return the message for a table of vectors that belongs to no extractor."""
     return (
         f"{uri} holds vectors, but the extractors table does not say how they were made, as if it were older. "
         "Restore the extractors.lance that goes with them, or delete that folder."
@@ -232,7 +242,7 @@ def describe_unlisted(uri: str) -> str:
 
 
 def differences(old: StoredExtractor, new: StoredExtractor) -> list[str]:
-    """How the ways that two extractors make vectors differ, whatever their names."""
+    """List how two extractors differ in the way that they make vectors, whatever their names."""
     before, after = (
         json.loads(json.dumps({"dim": it.dim, "imported": it.imported, **it.record["method"]})) for it in (old, new)
     )
@@ -241,6 +251,7 @@ def differences(old: StoredExtractor, new: StoredExtractor) -> list[str]:
 
 
 def require_same(old: StoredExtractor, new: StoredExtractor) -> None:
+    """Refuse `new` unless it has the name of `old`, and makes its vectors in the same way."""
     if old.name != new.name:
         raise InputError(f"{new.name} and {old.name} would both be {old.table} in SQL. Choose another name.")
     if changes := differences(old, new):

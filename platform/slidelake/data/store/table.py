@@ -26,8 +26,10 @@ _FROM_LANCE = "External error: "
 
 
 class Table:
+    """A Lance table that is created when it is first written to, or one version of it that is only read."""
+
     def __init__(self, root: str, name: str, schema: pa.Schema, version: int | None = None) -> None:
-        """With a `version`, the table is read as it was then; 0 is before it existed."""
+        """With a `version`, the table is read as it was then. Version 0 is from before it existed."""
         self.root = remote.resolve(root)
         self.name = name
         self.uri = f"{self.root}/{name}.lance"
@@ -36,6 +38,7 @@ class Table:
         self._dataset: lance.LanceDataset | None = None
 
     def open(self) -> lance.LanceDataset | None:
+        """Return the latest or the chosen version, or None if the table does not exist."""
         if self._version == 0:
             return None
         if self._dataset is not None:
@@ -75,7 +78,7 @@ class Table:
         return dataset
 
     def reading(self, read: Callable[[], T]) -> T:
-        """Wait out an outage. Any other failure to read is an OSError, though Lance raises some as ArrowInvalid."""
+        """Call `read`, waiting out an outage. Other failures are OSErrors, even Lance's ArrowInvalid."""
 
         def attempt() -> T:
             try:
@@ -90,6 +93,7 @@ class Table:
         return remote.patiently(attempt, self.uri)
 
     def read(self, columns: Sequence[str] | None = None, where: pc.Expression | None = None) -> pa.Table:
+        """Read rows into memory. A table that does not exist has none."""
         if (dataset := self.open()) is None:
             return self.schema.empty_table().select(columns or self.schema.names)
         return self._read(dataset, columns, where)
@@ -102,7 +106,7 @@ class Table:
     def padded(
         self, dataset: lance.LanceDataset, columns: Sequence[str] | None, read: Callable[[list[str]], pa.Table]
     ) -> pa.Table:
-        """`read` those of the columns that are stored. One that is newer than the table is NULL."""
+        """Call `read` for those of the columns that are stored, and fill any newer ones with NULL."""
         names = list(columns or self.schema.names)
         stored = dataset.schema.names
         # Some column must be read, for the number of rows.
@@ -112,21 +116,23 @@ class Table:
         return rows.select(names)
 
     def versions(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """The rows of each version that has not been freed, oldest first."""
+        """Yield the rows of each version that has not been freed, oldest first."""
         if (dataset := self.open()) is not None:
             for version in dataset.versions():
                 yield self._read(dataset.checkout_version(version["version"]), columns)
 
     def rows(self, values: Iterable[Mapping[str, Any]]) -> pa.Table:
+        """Return dictionaries as rows with this table's columns. Nothing is stored."""
         return pa.Table.from_pylist(list(values), schema=self.schema)
 
     def append(self, rows: pa.Table) -> None:
+        """Add rows in one commit."""
         self._require_writable()
         if rows.num_rows:
             lance.write_dataset(rows.cast(self.schema), self._widened(), mode="append")
 
     def _widened(self) -> lance.LanceDataset:
-        """The table, with any columns that are newer than it added as NULL. No row is rewritten."""
+        """Open the table, adding as NULL any columns that are newer than it. No row is rewritten."""
         for attempt in itertools.count():
             dataset = self.create()
             if not (lacking := [field for field in self.schema if field.name not in dataset.schema.names]):
@@ -180,5 +186,5 @@ def _latest(dataset: lance.LanceDataset) -> lance.LanceDataset:
 
 
 def cause_of(error: Exception) -> str:
-    """Lance's message, without its wrappers and the places in its source."""
+    """Return Lance's message, without its wrappers and the places in its source."""
     return re.sub(rf"{_FROM_LANCE}|LanceError\(IO\): |Generic N/A error: |, /\S+\.rs:\d+:\d+", "", str(error))

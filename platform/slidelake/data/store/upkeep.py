@@ -23,7 +23,7 @@ from slidelake.errors import counted
 
 _APPENDED = ("clusters", "fits", "runs", "predictions", "metrics", "patch_scores")
 LEASE_S = 14 * 24 * 3600
-"""A reader that is killed cannot end its lease."""
+"""A lease is a tag whose name says when it expires, because a reader that is killed cannot end it."""
 _LEASE = re.compile(r"lease-\w+-until-(\d+)")
 
 
@@ -49,6 +49,7 @@ def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
 
 
 def drop_replaced(store: Store, extractor: StoredExtractor) -> None:
+    """Remove the vectors of slides that have been replaced. Orphans are kept, with a warning."""
     replaced, orphans = history.unused_vectors(store, extractor)
     store.vectors(extractor).commit(
         drop=[entry.key for entry in replaced],
@@ -60,6 +61,7 @@ def drop_replaced(store: Store, extractor: StoredExtractor) -> None:
 
 
 def merge_fragments(table: Table) -> None:
+    """Merge a table's small fragments, and leave their deleted rows out."""
     if (dataset := table.open()) is not None:
         dataset.optimize.compact_files(materialize_deletions_threshold=0)
 
@@ -78,6 +80,7 @@ def repack(contents: Contents, *, index: bool = False) -> None:
 
 
 def forget_versions(table: Table, grace: datetime.timedelta) -> None:
+    """Free the untagged versions that were superseded more than `grace` ago."""
     if (dataset := table.open()) is None:
         return
     cutoff = datetime.datetime.now() - grace
@@ -108,6 +111,7 @@ def _end(datasets: list[lance.LanceDataset], tag: str, process: int) -> None:
 
 
 def end_expired_leases(store: Store) -> None:
+    """Delete the tags of leases that have expired."""
     for table in store.tables():
         if (dataset := table.open()) is not None:
             for tag in dataset.tags.list():

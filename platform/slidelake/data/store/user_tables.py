@@ -22,20 +22,22 @@ _NOTES = ("overrules", "keyed_by", "origin")
 
 @dataclass(frozen=True)
 class StoredTable:
+    """A label table, or a cohort's own manifest columns, as the lake keeps it."""
+
     cohort: str
     kind: Kind
     source: str
     rows: pa.Table
     """The first column is `slide` for a manifest. For labels it is `patient`: identifiers, for `row_patients`."""
     overrules: bool = False
-    """Whether its values stand where other tables disagree."""
+    """If true, its values win where other tables disagree."""
     keyed_by: KeyedBy | None = None
     origin: str | None = None
-    """A digest of the path that it was read from. Early lakes recorded neither this nor `keyed_by`."""
+    """This is a digest of the path that it was read from. Early lakes have neither this nor `keyed_by`."""
 
 
 def decode(row: Mapping[str, Any], columns: Callable[[str], bool] | None = None) -> StoredTable:
-    """With `columns`, only the first column and those whose names it accepts are read."""
+    """Read a stored row as a table. With `columns`, only the first column and those that it accepts are read."""
     file = pq.ParquetFile(pa.BufferReader(row["parquet"]))
     schema = file.schema_arrow
     first, *others = schema.names
@@ -45,6 +47,7 @@ def decode(row: Mapping[str, Any], columns: Callable[[str], bool] | None = None)
 
 
 def encode(table: StoredTable) -> dict[str, Any]:
+    """Return the row that stores a table."""
     notes = json.dumps({name: getattr(table, name) for name in _NOTES})
     sink = pa.BufferOutputStream()
     pq.write_table(table.rows.replace_schema_metadata({_NOTES_KEY: notes}), sink, write_statistics=False)
@@ -57,22 +60,23 @@ def encode(table: StoredTable) -> dict[str, Any]:
 
 
 def read_user_tables(store: Store, kind: Kind, columns: Callable[[str], bool] | None = None) -> list[StoredTable]:
+    """Read all cohorts' tables of one kind. `columns` is as for `decode`."""
     return [decode(row, columns) for row in store[USER_TABLES].read().filter(pc.field("kind") == kind).to_pylist()]
 
 
 def read_identifiers(store: Store) -> list[StoredTable]:
-    """The label tables with their first column alone, which is quick however wide they are."""
+    """Read the first column of each label table, which is quick however wide the tables are."""
     return read_user_tables(store, "labels", lambda _: False)
 
 
 def read_namesakes(store: Store, cohort: str, name: str) -> dict[str, StoredTable]:
-    """A cohort's label tables of this name, with or without folders before it."""
+    """Read a cohort's label tables that have this name, with or without folders before it."""
     rows = store[USER_TABLES].read(where=(pc.field("cohort") == cohort) & (pc.field("kind") == "labels")).to_pylist()
     return {row["source"]: decode(row) for row in rows if f"/{row['source']}".endswith(f"/{name}")}
 
 
 def put_user_table(store: Store, table: StoredTable, instead_of: Collection[str] | None = None) -> None:
-    """Add a table, in place of the cohort's tables of these names: by default, of its own."""
+    """Store a table in place of the cohort's tables named in `instead_of`, or else of its namesake."""
     encoded = encode(table)
     replaced = [table.source] if instead_of is None else instead_of
 
@@ -89,7 +93,7 @@ def put_user_table(store: Store, table: StoredTable, instead_of: Collection[str]
 
 
 def row_patients(table: StoredTable, patients: Patients) -> list[str | None]:
-    """The patient of each row of a label table, who need not be in the cohort. None where that would be a guess."""
+    """Return each row's patient, who need not be in the cohort, or None where that would be a guess."""
     identifiers = table.rows.column(0).to_pylist()
     if table.keyed_by is None:
         return [patients.find(identifier) for identifier in identifiers]
@@ -97,6 +101,7 @@ def row_patients(table: StoredTable, patients: Patients) -> list[str | None]:
 
 
 def patients_by_cohort(store: Store) -> dict[str, Patients]:
+    """Return the patients of each cohort that has slides."""
     slides: dict[str, list[dict[str, Any]]] = {}
     for slide in store["slides"].read(["cohort", "patient", "slide"]).to_pylist():
         slides.setdefault(slide["cohort"], []).append(slide)
@@ -104,7 +109,7 @@ def patients_by_cohort(store: Store) -> dict[str, Patients]:
 
 
 def labelled_patients(store: Store) -> set[tuple[str, str]]:
-    """Each cohort and patient that a label table has a row of."""
+    """Return the cohort and name of every patient who has a row in a label table."""
     cohorts = patients_by_cohort(store)
     return {
         (table.cohort, patient)

@@ -30,7 +30,7 @@ _EVERY_COMMIT = 2**32 - 2
 
 @dataclass(frozen=True)
 class Staged:
-    """Written slides that no reader sees yet."""
+    """Slides that are written but not committed, so that no reader sees them yet."""
 
     fragments: list[FragmentMetadata]
     slides: list[SlideKey]
@@ -45,7 +45,7 @@ def slide_rows(
     sharpness: np.ndarray | None = None,
     **constants: str | float | None,
 ) -> pa.Table:
-    """A slide as rows. `pixels` and `microns` are its patches' corners; `constants` fill other columns."""
+    """Return a slide's rows. `pixels` and `microns` are its patches' corners; `constants` fill other columns."""
     count, dim = vectors.shape
     schema, constants = schemas.embeddings(dim), constants | {"patches": count}
     columns = {
@@ -65,18 +65,20 @@ def slide_rows(
 
 
 def as_matrix(column: pa.ChunkedArray) -> np.ndarray:
-    """An `embedding` column as (rows, dim)."""
+    """Return an `embedding` column as an array of shape (rows, dim)."""
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     return array.flatten().to_numpy().reshape(-1, array.type.list_size)
 
 
 def as_corners(rows: pa.Table, x: str, y: str) -> np.ndarray | None:
-    """Two coordinate columns as (rows, 2), if they are known."""
+    """Return two coordinate columns as an array of shape (rows, 2), or None if any value is unknown."""
     known = x in rows.column_names and y in rows.column_names and not rows[x].null_count + rows[y].null_count
     return np.stack([rows[x].to_numpy(), rows[y].to_numpy()], axis=1) if known else None
 
 
 class VectorTable(Table):
+    """The Lance table of one extractor's vectors, which is written a whole slide at a time."""
+
     def __init__(self, root: str, name: str, dim: int, version: int | None = None) -> None:
         super().__init__(root, name, schemas.embeddings(dim), version)
         self.dim = dim
@@ -86,17 +88,19 @@ class VectorTable(Table):
         return VectorTable, (self.root, self.name, self.dim, self._version)
 
     def slide_index(self, dataset: lance.LanceDataset) -> dict[SlideKey, Entry]:
-        """The slides in a version of this table."""
+        """Return the slides in a version of this table."""
         slide_index = self._ledger = self.reading(lambda: self._ledger.at(dataset))
         return slide_index.slides
 
     def slide(self, dataset: lance.LanceDataset, entry: Entry, columns: Sequence[str] | None = None) -> pa.Table:
+        """Read one slide's rows by their address."""
         fragment = dataset.get_fragment(entry.fragment)
         assert fragment is not None
         rows = {"offset": entry.start, "limit": entry.patches, "batch_size": entry.patches}
         return self.padded(dataset, columns, lambda stored: fragment.scanner(columns=stored, **rows).to_table())
 
     def stage(self, slides: Sequence[pa.Table]) -> Staged:
+        """Write slides into one fragment, for a later `commit`."""
         rows = pa.concat_tables(slides).cast(self.schema)
         # Any version with all the columns gives the schema, and fetching the latest would cost a request per slide.
         dataset = self._dataset
@@ -150,7 +154,7 @@ class VectorTable(Table):
 
 
 def gather(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
-    """Consecutive items, in groups that fill a fragment."""
+    """Yield consecutive items in groups that fill a fragment. `size` is in bytes."""
     group: list[T] = []
     filled = 0
     for item in items:
@@ -174,7 +178,7 @@ def _by_fragment(entries: Iterable[Entry]) -> dict[int, list[Entry]]:
 
 
 def _without(dataset: lance.LanceDataset, entries: list[Entry]) -> FragmentMetadata | None:
-    """What is left of the fragment that holds these slides. If nothing is, it is not read, so it may be damaged."""
+    """Return what is left of these slides' fragment. If nothing is, it is not read, so it may be damaged."""
     fragment = dataset.get_fragment(entries[0].fragment)
     assert fragment is not None
     if sum(entry.patches for entry in entries) == fragment.count_rows():
@@ -183,5 +187,5 @@ def _without(dataset: lance.LanceDataset, entries: list[Entry]) -> FragmentMetad
 
 
 def revisions(entries: Iterable[Entry]) -> str:
-    """As a list for Lance's SQL."""
+    """Return the slides' revisions as a list for Lance's SQL."""
     return ", ".join(str(entry.revision) for entry in entries)

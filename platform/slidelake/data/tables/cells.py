@@ -23,14 +23,17 @@ Row = list[str]
 
 @dataclass(frozen=True)
 class Cells:
+    """A table's header, and its columns as text."""
+
     header: Row
     columns: list[pa.Array]
     numeric: set[int]
     padded: set[int]
-    """Of a workbook: the columns that hold true decimals, and those whose leading zeros come from a format."""
+    """In a workbook, `numeric` columns hold true decimals, and `padded` ones get zeros from a format."""
 
 
 def read_cells(path: Path, sheet: str | None, encoding: str | None) -> Cells:
+    """Read a text file or a workbook's sheet, without the titles, notes and empty rows around the table."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MB. Keep the columns and rows that you need.")
     if path.suffix.lower() in EXCEL_SUFFIXES:
@@ -53,6 +56,7 @@ def read_cells(path: Path, sheet: str | None, encoding: str | None) -> Cells:
 
 
 def require_width(path: Path, columns: int) -> None:
+    """Refuse a table that has too many columns."""
     if columns > MAX_COLUMNS:
         raise InputError(
             f"{path} has {columns:,} columns, and a table may have {MAX_COLUMNS:,}. Keep the ones that you need."
@@ -60,7 +64,7 @@ def require_width(path: Path, columns: int) -> None:
 
 
 def _filled(lines: Iterable[Row], path: Path) -> Iterator[tuple[int, Row]]:
-    """The rows that are not empty, each with its number."""
+    """Yield the rows that are not empty, each with its number."""
     for number, line in enumerate(lines, 1):
         if any(row := list(map(str.strip, line))):
             require_width(path, _reach(row))
@@ -81,7 +85,7 @@ def _body(rows: Iterable[tuple[int, Row]], header: Row, path: Path) -> Iterator[
 
 
 def _transpose(rows: Iterable[Row], width: int) -> list[pa.Array]:
-    """Cells go to Arrow a batch at a time: as Python's strings, they would take ten times the file's size."""
+    """Turn rows into columns, a batch at a time. As Python's strings, they take ten times the file's size."""
     cells = itertools.chain.from_iterable(rows)
     batches = iter(lambda: list(itertools.islice(cells, _CELLS_PER_BATCH)), [])
     chunks = (pc.replace_substring(pa.array(batch, pa.string()), "\u00a0", " ") for batch in batches)
@@ -90,7 +94,7 @@ def _transpose(rows: Iterable[Row], width: int) -> list[pa.Array]:
 
 
 def _find_header(rows: list[Row]) -> int:
-    """The first row that is as wide as the data: titles and notes above it are not."""
+    """Find the first row that is as wide as the data, which titles and notes above it are not."""
     width = statistics.median_high(_reach(row) for row in rows)
     wide = [at for at, row in enumerate(rows) if _reach(row) >= width and sum(map(bool, row)) > width / 2]
     first = next((at for at in wide if not _is_comment(rows[at])), 0)

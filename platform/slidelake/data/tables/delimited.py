@@ -36,6 +36,7 @@ def _decode(path: Path, encoding: str | None) -> str:
 
 
 def text_rows(path: Path, encoding: str | None) -> Iterator[list[str]]:
+    """Yield the rows of a file, working out its separator and, unless it is given, its encoding."""
     text = _decode(path, encoding)
     separator = max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
@@ -51,7 +52,7 @@ def text_rows(path: Path, encoding: str | None) -> Iterator[list[str]]:
 
 
 def _regularity(text: str, separator: str) -> tuple[int, int]:
-    """How many of the first rows a separator splits into the same number of cells.
+    """Count how many of the first rows a separator splits into the same number of cells.
 
     The sample of a very wide table has no two such rows, and then the number of cells decides.
     """

@@ -19,33 +19,37 @@ class Part:
     source: str
     overrules: bool
     patients: np.ndarray
-    """The number of each row's patient within the cohort."""
+    """This holds the number of each row's patient within the cohort."""
     values: pa.Array
 
 
 @dataclass(frozen=True)
 class Dispute:
+    """The rows and tables that disagree about one patient's value."""
+
     rows: list[int]
-    """A row for each different value."""
+    """There is a row for each different value."""
     sources: list[str]
 
 
 @dataclass(frozen=True)
 class Merged:
-    """Its rows are those of all the parts, one after another."""
+    """One column of a cohort's tables. Its rows are those of all the parts, one after another."""
 
     values: pa.Array
     chosen: np.ndarray
-    """The row that holds each patient's value, or -1."""
+    """This gives the row that holds each patient's value, or -1."""
     disputes: dict[int, Dispute]
     overruled: dict[int, int]
-    """For each patient whose value was corrected, a row that lost."""
+    """For each patient whose value was corrected, this gives a row that lost."""
 
     def by_patient(self) -> pa.Array:
+        """Return each patient's value, or NULL if it is missing or disputed."""
         return self.values.take(pa.array(self.chosen, mask=self.chosen < 0))
 
 
 def kind_of(type: pa.DataType) -> str:
+    """Return `dates`, `numbers` or `text`. Booleans count as numbers."""
     if pa.types.is_date(type) or pa.types.is_timestamp(type):
         return "dates"
     is_number = pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type)
@@ -53,7 +57,7 @@ def kind_of(type: pa.DataType) -> str:
 
 
 def resolve_dashes(parts: Sequence[Part]) -> list[Part]:
-    """A column of nothing but `-` means negative if another table has `+` there, and otherwise missing."""
+    """Read a column of nothing but `-` as negative if another table has `+` there, or else as missing."""
     blank = [is_only_dashes(part.values) for part in parts]
     if not any(blank) or any(has_signs(part.values) for part in parts):
         return list(parts)
@@ -64,7 +68,7 @@ def resolve_dashes(parts: Sequence[Part]) -> list[Part]:
 
 
 def common_type(parts: Sequence[Part]) -> pa.DataType:
-    """A type that holds every table's values, which may be text."""
+    """Return a type that holds every table's values, which may be text."""
     types = {part.values.type for part in parts} - {pa.null()}
     if len(types) < 2:
         return types.pop() if types else pa.null()
@@ -75,7 +79,7 @@ def common_type(parts: Sequence[Part]) -> pa.DataType:
 
 
 def merge(parts: Sequence[Part], type: pa.DataType, patient_count: int) -> Merged:
-    """Missing values yield to present ones, and all to an overruling table's. If the rest differ, none is chosen."""
+    """Choose each patient's value. An overruling table's wins; if the rest differ, none is chosen."""
     parts = sorted(parts, key=lambda part: part.overrules)
     columns = [_cast(part.values, type) for part in parts]
     values = pa.concat_arrays(_respelled(columns) if type == pa.string() else columns)
@@ -124,7 +128,7 @@ def comparable(text: str) -> str:
 
 
 def _meanings(values: pa.Array) -> np.ndarray:
-    """A number for each value. Texts that differ only in case or spacing share one."""
+    """Return a number for each value. Texts that differ only in case or spacing share one."""
     encoded = (_cast(values, pa.string()) if kind_of(values.type) == "text" else values).dictionary_encode()
     numbers = encoded.indices.fill_null(0).to_numpy()
     if values.type != pa.string():
@@ -136,7 +140,7 @@ def _meanings(values: pa.Array) -> np.ndarray:
 
 
 def _respelled(columns: list[pa.Array]) -> list[pa.Array]:
-    """Each word as the first table that has it spells it, so that `STAGE II` and `Stage II` are one class.
+    """Spell each word as the first table that has it does, so that `STAGE II` and `Stage II` are one class.
 
     A table that has a word in two cases may mean two things, as `Aa` and `AA` do, and keeps them.
     """

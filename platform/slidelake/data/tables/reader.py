@@ -42,32 +42,35 @@ class Texts(Mapping[str, list[str | None]]):
 
 @dataclass(frozen=True)
 class UserTable:
+    """A table that was read from a user's file, with its columns converted to their types."""
+
     path: Path
     columns: dict[str, pa.Array]
     cells: dict[str, pa.Array]
-    """Each column as the file has it."""
+    """These are the columns as the file has them."""
     doubts: dict[str, str]
-    """Why a column that looks like numbers or dates was left as text."""
+    """These say why a column that looks like numbers or dates was left as text."""
     marks: Marks
-    """For each column that was read from text, the decimal mark that the rest of the file suggests."""
+    """For each column that was read from text, this is the decimal mark that the file suggests."""
 
     @property
     def texts(self) -> Texts:
         return Texts(self.cells)
 
     def find(self, *names: str) -> str | None:
-        """The column with the first of these names that the table has, whatever its case and spacing."""
+        """Return the column with the first of these names that the table has, in any case and spacing."""
         exact = (name for name in names if name in self.columns)
         alike = (column for name in names for column in self.columns if _plain(column) == _plain(name))
         return next(exact, None) or next(alike, None)
 
     def require(self, *names: str, remedy: str) -> str:
+        """Return the column that `find` gives, or refuse the table with this remedy."""
         if (column := self.find(*names)) is None:
             raise InputError(f"{self.path} has no column {names[0]!r}, only {some(self.columns, 12)}. {remedy}")
         return column
 
     def take(self, rows: Sequence[int]) -> "UserTable":
-        """Some rows. A column that others, such as a row of units, had kept as text is read again."""
+        """Keep some rows. A column that other rows, such as one of units, had kept as text is read again."""
         numbers = pa.array(rows, pa.int64())
         cells = {name: column.take(numbers) for name, column in self.cells.items()}
         kept = {name: column.take(numbers) for name, column in self.columns.items()}
@@ -76,7 +79,7 @@ class UserTable:
         return UserTable(self.path, kept | columns, cells, doubts, self.marks)
 
     def others(self, used: Collection[str | None], reserved: Collection[str]) -> dict[str, pa.Array]:
-        """The columns besides `used`, renamed where their name is `reserved`. Says how their values were read."""
+        """Return the columns besides `used`, renaming any that are `reserved`, and log how they were read."""
         kept = [name for name in self.columns if name not in used]
         doubted = [name for name in kept if name in self.doubts]
         for name in doubted[:_REPORTED_DOUBTS]:
@@ -106,6 +109,7 @@ class UserTable:
 
 
 def read_table(path: Path, sheet: str | None = None, *, encoding: str | None = None) -> UserTable:
+    """Read a table in the format that its extension gives. `sheet` chooses one of a workbook's sheets."""
     try:
         return _from_parquet(path) if path.suffix.lower() == ".parquet" else _from_cells(path, sheet, encoding)
     except (OSError, pa.ArrowException) as error:
@@ -124,7 +128,7 @@ def _from_parquet(path: Path) -> UserTable:
 
 
 def _plain_type(column: pa.Array) -> pa.Array:
-    """As text files give them, so that tables of either kind merge."""
+    """Convert a Parquet column to the type that a text file would give, so that the two kinds merge."""
     if pa.types.is_floating(column.type):
         column = column.cast(pa.float64())
         return pc.if_else(pc.is_nan(column), None, column)  # pandas writes NaN for missing
@@ -172,7 +176,7 @@ def _parse(texts: dict[str, pa.Array], marks: Marks) -> tuple[dict[str, pa.Array
 
 
 def _unique(names: Sequence[str], reserved: Collection[str], path: Path) -> list[str]:
-    """SQL ignores case, so names that differ only in it are repeats too."""
+    """Number the names that are repeated or reserved. SQL ignores case, so this does too."""
     taken = set(reserved)
     repeats = Counter[str]()
     unique, renamed = [], []

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 Mark = Literal[".", ","]
-"""What a number's decimals follow."""
+"""A decimal mark separates a number's whole part from its decimals."""
 
 _OTHER: dict[Mark, Mark] = {".": ",", ",": "."}
 _GROUPING = {mark: f"[{other} \u202f'’]" for mark, other in _OTHER.items()}
@@ -31,11 +31,11 @@ _DASHES = ["-", "−", "–", "—", "－"]
 _WORDS = ["", "--", "'--", ".", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", "#na", "#value!", "#div/0!"]
 _WORDS += [f"[{why}]" for why in ("not available", "not applicable", "not evaluated", "unknown", "discrepancy")]
 _SIGNS = re.compile(r"([1-4]? ?\(?(\++|\+/?[-−–]|[-−–]/?\+|±)\)?|\+[1-4])( ?\(.*| [^\W\d].*)?")
-"""How a stain is scored: `+`, `+++`, `2+`, `+2`, `(+)` or `+/-`, perhaps with a remark, as in `+ (80%)` or `+ weak`."""
+"""A stain is scored `+`, `+++`, `2+`, `+2`, `(+)` or `+/-`, perhaps with a remark, as in `+ (80%)`."""
 
 
 def without_missing(cells: pa.Array) -> pa.Array:
-    """A dash is a negative result in a column that has positive ones, and may be one in a column of nothing else."""
+    """Make missing cells NULL. A dash stays beside positive results, or if the column has nothing else."""
     values = _without(cells, _WORDS)
     if not _among(values, _DASHES).true_count or is_only_dashes(values) or has_signs(values):
         return values
@@ -43,10 +43,12 @@ def without_missing(cells: pa.Array) -> pa.Array:
 
 
 def as_identifiers(cells: pa.Array) -> list[str | None]:
+    """Return cells as texts, with None for those that are missing or a dash."""
     return _without(cells, _WORDS + _DASHES).to_pylist()
 
 
 def has_signs(values: pa.Array) -> bool:
+    """Return whether a column holds a positive result of a stain, such as `+` or `2+`."""
     if values.type != pa.string():
         return False
     signed = values.filter(pc.match_substring_regex(values, "[+＋±]")).unique()
@@ -54,6 +56,7 @@ def has_signs(values: pa.Array) -> bool:
 
 
 def is_only_dashes(values: pa.Array) -> bool:
+    """Return whether a column has values, and all of them are dashes."""
     return values.type == pa.string() and _among(values, _DASHES).true_count == len(values) - values.null_count > 0
 
 
@@ -71,7 +74,7 @@ class AmbiguousError(ValueError):
 
 
 def usual_mark(columns: Sequence[pa.Array]) -> Mark | None:
-    """The decimal mark of a file's numbers, if they have only one. A single value, which may be a slip, shows none."""
+    """Return the decimal mark of a file's numbers, if they have only one. A single value may be a slip."""
     if not any(_contains(column, ",").true_count for column in columns):
         return None  # it could decide nothing
     shown = Counter[Mark]()
@@ -83,7 +86,7 @@ def usual_mark(columns: Sequence[pa.Array]) -> Mark | None:
 
 
 def parse(column: pa.Array, usual: Mark | None) -> pa.Array:
-    """`usual` is the file's decimal mark. It counts only where the column's own values leave that open."""
+    """Convert a column if all its values agree on a type. `usual`, the file's decimal mark, decides doubts."""
     present = len(column) - column.null_count
     if not present:
         return pa.nulls(len(column))
@@ -100,7 +103,7 @@ def parse(column: pa.Array, usual: Mark | None) -> pa.Array:
 
 
 def _decimal_mark(column: pa.Array, usual: Mark | None) -> Mark | None:
-    """None if these are not all numbers. A wrong choice would be wrong a thousandfold, so it takes evidence."""
+    """Return a column's decimal mark, or None if it is not all numbers. A guess could be 1,000 times out."""
     if usual != "," and not _contains(column, ",").true_count:
         return None if _written_with(column, ".").false_count else "."
     fits = {mark: _written_with(column, mark) for mark in _OTHER}
@@ -134,7 +137,7 @@ def _in_ascii(column: pa.Array) -> pa.Array:
 
 
 def _written_with(column: pa.Array, mark: Mark) -> pa.Array:
-    """Whether each value is a number with this decimal mark."""
+    """Return whether each value is a number with this decimal mark."""
     return pc.match_substring_regex(column, _NUMBER[mark])
 
 

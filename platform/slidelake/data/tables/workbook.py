@@ -23,14 +23,17 @@ _PADDING = re.compile(rf"({_LITERAL})*00(0|{_LITERAL})*")
 
 @dataclass(frozen=True)
 class Worksheet:
+    """The rows of a sheet as text, and what the workbook says of its columns."""
+
     rows: Iterator[list[str]]
     numeric: set[int]
-    """The columns with decimals that are stored as numbers, and not as text."""
+    """These columns have decimals that are stored as numbers, and not as text."""
     padded: set[int]
-    """The columns in which a number format adds zeros. Such a cell is given as it is shown."""
+    """In these columns a number format adds zeros. Such a cell is given as it is shown."""
 
 
 def read_worksheet(path: Path, sheet: str | None) -> Worksheet:
+    """Read the named sheet, or else the first that holds a table."""
     try:
         book = fastexcel.read_excel(path)
         load = functools.cache(functools.partial(book.load_sheet, header_row=None, skip_rows=0))
@@ -63,19 +66,19 @@ def read_worksheet(path: Path, sheet: str | None) -> Worksheet:
 
 
 def _holds_table(sheet: fastexcel.ExcelSheet) -> bool:
-    """A cover sheet does not."""
+    """Return whether a sheet has several rows and columns, as a cover sheet does not."""
     return sheet.width > 1 and sum(any(row.values()) for row in sheet.to_arrow()[:1000].to_pylist()) > 1
 
 
 def _exact(texts: pa.Array, numbers: pa.Array) -> list[str]:
-    """fastexcel writes a number with nine decimals, so that 1.3e-11 would be 0, and 1e20 as an identifier's digits."""
+    """Correct fastexcel's texts of numbers, in which 1.3e-11 would be 0, and 1e20 an identifier's digits."""
     written = pc.if_else(numbers.is_valid(), texts, None).cast(pa.float64())
     inexact = pc.or_(pc.not_equal(written, numbers), pc.greater(pc.abs(numbers), 2.0**53))
     return pc.if_else(inexact.fill_null(False), numbers.cast(pa.string()), texts).fill_null("").to_pylist()
 
 
 def _padded_cells(path: Path, sheet: str) -> Iterator[tuple[int, int, str]]:
-    """Row, column and shown text. openpyxl knows formats but is slow, so it reads only a workbook that has one."""
+    """Yield the row, column and shown text of each cell that a format pads. Only then is slow openpyxl used."""
     if not zipfile.is_zipfile(path):
         return
     with zipfile.ZipFile(path) as archive:
@@ -94,7 +97,7 @@ def _padded_cells(path: Path, sheet: str) -> Iterator[tuple[int, int, str]]:
 
 
 def _shown(number: int, format: str) -> str:
-    """Each 0 of the format takes a digit, and the first takes any that are over."""
+    """Apply a number format. Each 0 in it takes a digit, and the first takes any that are left over."""
     first, *rest = re.sub(r'"([^"]*)"|\\(.)', r"\1\2", format).split("0")
     digits = str(number).zfill(len(rest))
     over = len(digits) - len(rest)
