@@ -15,7 +15,7 @@ from unittest import mock
 
 import numpy as np
 
-from slidelake._util.threads import ahead
+from slidelake._util.iteration import ahead
 from slidelake.data.store.store import Store, StoredExtractor
 from slidelake.data.store.vectors import Staged, slide_rows
 from slidelake.encoders.inference.job import Job, Outcome

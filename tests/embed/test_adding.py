@@ -159,7 +159,7 @@ def test_a_renamed_slide_keeps_all_that_was_said_of_it(lake, folder):
         ("path,patient\na.svs,p\na.svs,q\n", "twice"),
         pytest.param("path" + ",gene" * 1000 + "\na.svs" + ",1" * 1000, "give the table to add-labels", id="wide"),
         ("path,mpp\na.svs,40x\n", "must be µm/px"),
-        ("path,mpp\na.svs,40\n", "no scanner's"),
+        ("path,mpp\na.svs,40\n", "not the scale of any scanner"),
         ("path,patient\nnowhere.svs,p\n", r"nowhere\.svs: the file is not there"),
     ],
 )

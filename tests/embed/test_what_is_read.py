@@ -101,7 +101,7 @@ def test_only_the_slides_that_the_first_release_misread_are_embedded_again(lake,
     as_the_first_release_left_it(lake, scenes={"width": 512})
     caplog.clear()
     assert lake.embed("c", tiny).slides == 1
-    assert "reading changed: scenes." in caplog.text
+    assert "reading of these slides have changed: scenes." in caplog.text
     assert dict(lake.sql("SELECT slide, patches FROM embedded").fetchall()) == {"plain": 2, "scenes": 3}
     assert lake.embed("c", tiny).slides == 0
     assert lake.add_slides("c", scenes) == {"unchanged": 1}

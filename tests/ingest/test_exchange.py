@@ -137,7 +137,7 @@ def test_bad_files_are_refused_by_name_and_the_rest_imported(lake, tmp_path):
         causes[path] = cause
     os.mkfifo(folder / "pipe.h5")
     (folder / "link.h5").symlink_to("nowhere")
-    causes |= dict.fromkeys([folder / "pipe.h5", folder / "link.h5"], "it is no file")
+    causes |= dict.fromkeys([folder / "pipe.h5", folder / "link.h5"], "it is not a file")
     write(folder / os.fsdecode(b"caf\xe9.h5"), "clam")
     causes[folder / r"caf\xe9.h5"] = "not UTF-8"
     for name in ("cut.h5", "cut2.parquet", "cut3.pt"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import ray.cloudpickle
 
-from slidelake._util.threads import ahead
+from slidelake._util.iteration import ahead
 from slidelake.encoders.inference.job import Outcome
 from slidelake.workflows.embed.actor import Embedder
 

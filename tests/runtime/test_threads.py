@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from slidelake._util.threads import ahead
+from slidelake._util.iteration import ahead
 
 
 def test_items_come_in_order_and_then_the_error():

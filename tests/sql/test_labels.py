@@ -167,7 +167,7 @@ def test_so_does_label_distribution_and_both_say_who_is_left_out(clinic, caplog)
     caplog.set_level("INFO")
     bins = clinic.query("label_distribution", patients=f"{SCORES} AND coalesce(sex, 'f') <> ''", bins=2)
     assert bins.select("low, high, members").fetchall() == [(1, 2.5, ["p1"]), (2.5, 4, ["p3", "p4"])]
-    assert "Left out: 1: no slides; 1: sex is disputed; 1: no target; 1: every slide is excluded" in caplog.text
+    assert "left out: 1 (no slides), 1 (sex is disputed), 1 (no target), 1 (every slide is excluded" in caplog.text
     with pytest.raises(InputError, match="no target"):
         clinic.query("label_distribution", patients="FROM labels")
 

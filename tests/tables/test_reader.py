@@ -194,7 +194,7 @@ def test_a_column_is_read_again_without_a_row_of_units(tmp_path):
 )
 def test_an_identifier_is_what_its_cell_shows(tmp_path, corner, format, shown, values):
     table = workbook(tmp_path / "t.xlsx", [["age", "id"], [50, 1], [60, 1234]], {1: format}, corner)
-    assert (table.texts["id"], columns(table)) == (shown, {"age": [50, 60], "id": values})
+    assert (table.texts("id"), columns(table)) == (shown, {"age": [50, 60], "id": values})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
@@ -245,7 +245,7 @@ def test_parquet(tmp_path):
     given = {"id": [7.0, 10.0], "score": [float("nan"), 1.5], "stage": pa.array(["II", "NA"]).dictionary_encode()}
     pq.write_table(pa.table(given), tmp_path / "t.parquet")
     table = read_table(tmp_path / "t.parquet")
-    assert (table.texts["id"], columns(table)["score"], columns(table)["stage"]) == (
+    assert (table.texts("id"), columns(table)["score"], columns(table)["stage"]) == (
         ["7", "10"],
         [None, 1.5],
         ["II", None],

@@ -36,7 +36,8 @@ def progress(title: str, total: float) -> Iterator[Callable[[float, str], None]]
         nonlocal logged
         bar.update(task, completed=completed, detail=detail)
         if bar.disable and time.monotonic() - logged > _LOG_INTERVAL_S:
-            logged, left = time.monotonic(), bar.tasks[0].time_remaining
+            logged = time.monotonic()
+            left = bar.tasks[0].time_remaining
             log.info("%s: %s%s", title, detail, f", about {left / 60:.1f} min left" if left else "")
 
     with bar:

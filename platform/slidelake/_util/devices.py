@@ -58,7 +58,8 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to the device without stopping its work. What is queued afterwards sees the whole copy."""
     if device.type != "cuda":
         return tensor
-    transfers, current = side_stream(device, "transfers"), torch.cuda.current_stream(device)
+    transfers = side_stream(device, "transfers")
+    current = torch.cuda.current_stream(device)
     with torch.cuda.stream(transfers):
         uploaded = tensor.to(device, non_blocking=True)
     current.wait_stream(transfers)
@@ -76,7 +77,8 @@ def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
 def tf32(allowed: bool) -> Iterator[None]:
     """Allow or forbid a GPU's float32 matrix products to round their inputs to 11 bits, which is far faster."""
     products = torch.backends.cuda.matmul
-    before, products.fp32_precision = products.fp32_precision, "tf32" if allowed else "ieee"
+    before = products.fp32_precision
+    products.fp32_precision = "tf32" if allowed else "ieee"
     try:
         yield
     finally:

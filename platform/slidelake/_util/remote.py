@@ -70,7 +70,7 @@ def lance_options(uri: str) -> dict[str, str] | None:
 
 def _settings() -> _Settings:
     """Return the AWS variables. Clients and regions are cached for as long as these stay the same."""
-    return frozenset(it for it in os.environ.items() if it[0].startswith("AWS_"))
+    return frozenset((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
 
 
 def _endpoint(settings: _Settings) -> str | None:

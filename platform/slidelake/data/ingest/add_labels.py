@@ -53,7 +53,8 @@ def add_labels(
     with remote.local_copy(place) as path:
         table = read_table(path, sheet, encoding=encoding)
     slides = read_slides(store, cohort).values()
-    patients, purged = Patients(slides), Purged(store, cohort)
+    patients = Patients(slides)
+    purged = Purged(store, cohort)
     key = choose_id_column(table, patients, id_column)
     skipped = purged_rows(key, patients, purged)
     purged.report(len(skipped), "row")
@@ -70,7 +71,7 @@ def add_labels(
     new = StoredTable(cohort, "labels", source, pa.table(columns), overrule, key.keyed_by, digest(place)[:16])
     source, disputed = _store(store, new, printable(place), patients, named=bool(name), replace=replace)
 
-    listed = {key.patients[at] or f"slide {key.identifiers[at]}" for at in kept}
+    listed = {key.patients[index] or f"slide {key.identifiers[index]}" for index in kept}
     added = LabelsAdded(
         id_column=key.name,
         matched=len(listed & patients.names),
@@ -112,17 +113,11 @@ def _report(added: LabelsAdded, source: str, cohort: str) -> None:
     total = added.matched + len(added.without_row)
     if not total:
         log.warning("%s is stored, but %s has no slides yet. Check the cohort's name.", source, cohort)
-    else:
-        tell = log.info if added.matched else log.warning
-        tell(
-            "%s: %s of the %s of %s matched, by %s.",
-            source,
-            f"{added.matched:,}",
-            counted(total, "patient"),
-            cohort,
-            added.id_column,
-        )
-        if added.without_row:
-            tell("In the cohort, but not in the table: %s.", some(added.without_row))
-        if added.not_in_cohort:
-            tell("In the table, but not in the cohort: %s.", some(added.not_in_cohort))
+        return
+    tell = log.info if added.matched else log.warning
+    share = f"{added.matched:,} of the {counted(total, 'patient')}"
+    tell("%s: %s of %s matched, by %s.", source, share, cohort, added.id_column)
+    if added.without_row:
+        tell("These patients are in the cohort, but not in the table: %s.", some(added.without_row))
+    if added.not_in_cohort:
+        tell("These are in the table, but not in the cohort: %s.", some(added.not_in_cohort))

@@ -2,11 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from slidelake._util import remote
 from slidelake._util.console import log
+from slidelake._util.iteration import grouped
 from slidelake.data.ingest.listing import list_slides
 from slidelake.data.ingest.manifest import Listing, store_own_columns
 from slidelake.data.ingest.slide_files import (
@@ -41,39 +43,41 @@ def add_slides(
     replace: bool = False,
     read_whole: bool = False,
 ) -> dict[str, int]:
-    """Count the slides by what happened to them. `read_whole` hashes those that have no whole digest yet."""
+    """Register slide files, and count them by outcome. `read_whole` hashes those with no whole digest yet."""
     if mpp is not None and not scale.FINEST_MPP <= mpp <= scale.COARSEST_MPP:
-        raise InputError(f"--mpp {mpp:g} is no scanner's. Give µm per pixel: about 0.25 at 40×, or 0.5 at 20×.")
+        raise InputError(
+            f"--mpp {mpp:g} is not the scale of any scanner. Give µm per pixel: about 0.25 at 40×, or 0.5 at 20×."
+        )
     intake = Intake(store, cohort, Naming(patient_regex, replace=replace, refine=True))
     listed, unlocated = list_slides(paths, pictures=mpp is not None, sheet=sheet, encoding=encoding)
     listings = [listing for listing in listed if not intake.is_purged(slide_name(listing.file), listing.patient)]
     known = read_slides(store, cohort).values()
     files, unreadable = inspect_slides(listings, mpp, known, read_whole=read_whole)
     opened = [(listing, files[listing.file]) for listing in listings if listing.file in files]
-    entry = _Entry(intake, opened, known, _embedded_slides(store, cohort) if known else set(), replace)
+    registrar = _Registrar(intake, opened, known, _embedded_slides(store, cohort) if known else set(), replace)
     if files:
-        change_slides(store, cohort, entry.enter)
-    own = {entry.rows[row.file]["slide"]: row.own for row in listings if row.own and row.file in entry.rows}
+        change_slides(store, cohort, registrar.enter)
+    own = {registrar.rows[row.file]["slide"]: row.own for row in listings if row.own and row.file in registrar.rows}
     store_own_columns(store, cohort, own)
 
-    counts = Counter(entry.changes.values())
+    counts = Counter(registrar.changes.values())
     if counts:
         patients = len({row["patient"] for row in store.slides(cohort)})
         summary = ", ".join(f"{count:,} {change}" for change, count in counts.items())
         log.info("Slides: %s. %s has %s.", summary, cohort, counted(patients, "patient"))
-    fresh = [row for row in entry.rows.values() if entry.changes[row["slide"]] in ("added", _CHANGED)]
+    fresh = [row for row in registrar.rows.values() if registrar.changes[row["slide"]] in ("added", _CHANGED)]
     _report_images(fresh)
     if fresh:
         _report_odd_scales(cohort, store.slides(cohort))
-    _report_changes([slide for slide, change in entry.changes.items() if change == _CHANGED], entry.unproven)
+    _report_changes([slide for slide, change in registrar.changes.items() if change == _CHANGED], registrar.unproven)
     if mpp and (overruled := sum(row["mpp_source"] != "option" and row["mpp"] != mpp for row in files.values())):
         log.warning(
             "--mpp was not used for %s of known scale. To correct a scale, give it in a manifest's mpp column.",
             counted(overruled, "slide"),
         )
     counts["purged"] = len(listed) - len(listings)
-    intake.report(entry.changes, counts["purged"])
-    failures = unlocated | unreadable | entry.failures
+    intake.report(registrar.changes, counts["purged"])
+    failures = unlocated | unreadable | registrar.failures
     refuse(failures, total=len(listed) + len(unlocated), what="slides were refused")
     return dict(+counts)
 
@@ -84,13 +88,9 @@ def _embedded_slides(store: Store, cohort: str) -> set[str]:
 
 
 def _report_images(slides: Sequence[SlideRow]) -> None:
-    by_note: dict[str, list[str]] = {}
-    for slide in slides:
-        if slide["how_read"]:
-            by_note.setdefault(slide["how_read"], []).append(slide["slide"])
-    if by_note:
+    if by_note := grouped((slide["how_read"], slide["slide"]) for slide in slides if slide["how_read"]):
         lines = [f"{some(names, 3)}: {note}." for note, names in by_note.items()]
-        log.warning("%s", itemised("How these files are read, as the column `how_read` of `slides` records:", lines))
+        log.warning("%s", itemised("These files are read as follows (see `how_read` in `slides`):", lines))
 
 
 def _report_odd_scales(cohort: str, slides: Sequence[SlideRow]) -> None:
@@ -108,7 +108,7 @@ def _report_odd_scales(cohort: str, slides: Sequence[SlideRow]) -> None:
 
 def _report_changes(changed: Sequence[str], unproven: Collection[str]) -> None:
     if certain := [slide for slide in changed if slide not in unproven]:
-        log.warning("Slides whose contents, scale or reading changed: %s.", some(certain))
+        log.warning("The contents, scale or reading of these slides have changed: %s.", some(certain))
     if doubtful := [slide for slide in changed if slide in unproven]:
         log.warning(
             "The lake has no hash to show that these slides were only touched or copied, so their vectors are out of "
@@ -117,19 +117,17 @@ def _report_changes(changed: Sequence[str], unproven: Collection[str]) -> None:
         )
 
 
-class _Entry:
+@dataclass
+class _Registrar:
     """Enters files in a cohort's rows: each as a new slide, as a known one, or not at all."""
 
-    def __init__(
-        self,
-        intake: Intake,
-        files: Sequence[tuple[Listing, SlideRow]],
-        known: Collection[SlideRow],
-        embedded: Collection[str],
-        replace: bool,
-    ) -> None:
-        self._intake, self._files, self._replace = intake, files, replace
-        self._known, self._embedded = known, embedded
+    _intake: Intake
+    _files: Sequence[tuple[Listing, SlideRow]]
+    _known: Collection[SlideRow]
+    _embedded: Collection[str]
+    _replace: bool
+
+    def __post_init__(self) -> None:
         self._begin({})
 
     def _begin(self, slides: dict[str, SlideRow]) -> None:
@@ -139,9 +137,7 @@ class _Entry:
         self.unproven: set[str] = set()
         self._slides = slides
         self._by_uri = {row["uri"]: name for name, row in slides.items()}
-        self._by_digest: dict[str, list[str]] = {}
-        for name, row in slides.items():
-            self._by_digest.setdefault(row["digest"], []).append(name)
+        self._by_digest = grouped((row["digest"], name) for name, row in slides.items())
 
     def enter(self, slides: dict[str, SlideRow]) -> None:
         enter_whole_digests(slides, self._known)
@@ -167,7 +163,7 @@ class _Entry:
         self.changes[new["slide"]] = _change(old, new)
 
     def _earlier(self, name: str, file: SlideRow) -> tuple[SlideRow | None, bool]:
-        """The row that a file already has, by its place, content or name, and whether the content is the same."""
+        """Find the row that a file already has, by its place, content or name, and whether its content is the same."""
         in_place = file["uri"] in self._by_uri
         namesake = self._slides.get(self._by_uri.get(file["uri"], name))
         if namesake and same_content(file, namesake):
@@ -206,7 +202,7 @@ def _change(old: SlideRow | None, new: SlideRow) -> str:
 
 
 def refresh_slides(store: Store, cohort: str, slides: Sequence[SlideRow]) -> dict[str, str]:
-    """Enter the changes of files that were written to since they were added. Returns those that fail.
+    """Enter the changes of files that were written to since they were added, and return why any fail.
 
     Local files that release 0.1 added are opened too, once, to find those whose pixels it read wrongly.
     """
@@ -248,14 +244,8 @@ def exclude_slides(store: Store, cohort: str, names: Sequence[str], reason: str 
 
     def mark(slides: dict[str, SlideRow]) -> None:
         for name in names:
-            slides[find_slide(name, slides)]["excluded"] = reason
+            if not (row := slides.get(name) or slides.get(slide_name(name))):
+                raise unknown("slide", name, slides)
+            row["excluded"] = reason
 
     change_slides(store, cohort, mark)
-
-
-def find_slide(name: str, slides: Iterable[str]) -> str:
-    """A slide by its name, or by its file's."""
-    known = set(slides)
-    if (found := name if name in known else slide_name(name)) not in known:
-        raise unknown("slide", name, known)
-    return found

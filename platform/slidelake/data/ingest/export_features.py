@@ -19,13 +19,15 @@ def export_features(store: Store, cohort: str, folder: Path, *, extractor: str, 
     """Write a file for each slide, and `slides.csv` with their patients. Return the number of slides."""
     if format not in get_args(Format):
         raise unknown("format", format, get_args(Format))
-    slides, stored = {row["slide"]: row for row in store.slides(cohort)}, store.extractor(extractor)
+    slides = {row["slide"]: row for row in store.slides(cohort)}
+    stored = store.extractor(extractor)
     contents = store.contents(stored)
     entries = [entry for entry in contents.current.values() if entry.cohort == cohort]
     entries = [entry for entry in entries if not slides[entry.slide]["excluded"]]
     if not entries:
         raise InputError(f"{cohort} has no vectors of {extractor}. Embed or import them first.")
-    written, failures = [], {}
+    written = []
+    failures = {}
     with progress("Exporting", len(entries)) as show:
         # STAMP loses slides unless a patient's rows are adjacent.
         for entry in sorted(entries, key=lambda entry: (entry.patient, entry.slide)):

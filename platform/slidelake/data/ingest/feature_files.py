@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from slidelake._util.threads import ahead
+from slidelake._util.iteration import ahead
 from slidelake.data.ingest.feature_formats import Features
 from slidelake.errors import InputError, SlideError
 from slidelake.slides.files import printable
@@ -106,11 +106,14 @@ def checked(features: Features) -> Features:
 
 def converted(features: Features, mpp: float | None) -> Features:
     """Return the features with coordinates in both pixels and µm, if the scale is known."""
-    pixels, microns, extent = features.pixels, features.microns, features.extent
+    pixels = features.pixels
+    microns = features.microns
+    extent = features.extent
     if mpp and pixels is not None and microns is None:
         microns = pixels * mpp
     elif mpp and pixels is None and microns is not None:
-        pixels, extent = microns / mpp, round(features.patch_um / mpp) if features.patch_um else None
+        pixels = microns / mpp
+        extent = round(features.patch_um / mpp) if features.patch_um else None
     _require_places(pixels)
     if extent and extent >= _LARGEST_COORDINATE:
         raise SlideError("its patches are larger than any slide. Check its µm/px")

@@ -57,7 +57,7 @@ def read_features(path: Path, stamp_1_um: float = STAMP_1_UM) -> Features:
     """Read a file of any known format. `stamp_1_um` is the patch size to assume for STAMP 1."""
     try:
         if not path.is_file():
-            raise SlideError("it is no file, but a broken link or the like. Copy it again")
+            raise SlideError("it is not a file, and may be a broken link. Copy it again")
         if path.suffix.lower() == ".pt":
             return _read_tensor(path)
         if path.suffix.lower() == ".parquet":
@@ -165,7 +165,7 @@ def _read_tensor(path: Path) -> Features:
 def _read_parquet(path: Path) -> Features:
     file = pq.ParquetFile(path)
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
-        values = max(group.column(at).num_values for at in range(group.num_columns))
+        values = max(group.column(index).num_values for index in range(group.num_columns))
         _require_fits((file.metadata.num_rows, values // max(1, group.num_rows)))
     table = file.read()
     if "embedding" not in table.column_names:

@@ -15,8 +15,8 @@ import xxhash
 
 from slidelake._util import remote
 from slidelake._util.console import log, progress
+from slidelake._util.iteration import ahead
 from slidelake._util.settings import digest
-from slidelake._util.threads import ahead
 from slidelake.data.ingest.feature_files import checked, converted, find_features, read_once
 from slidelake.data.ingest.feature_formats import STAMP_1_UM, Features, read_features
 from slidelake.data.ingest.manifest import Listing, Matcher, read_manifest, store_own_columns
@@ -58,7 +58,7 @@ def import_features(
         files = [file for file in files if os.path.realpath(file) != os.path.realpath(manifest)]  # it may be Parquet
         with remote.local_copy(remote.resolve(manifest)) as path:
             listed = _match(read_manifest(path, sheet, encoding), files, intake, path.name)
-    importer = _Importer(store, cohort, intake, _Options(extractor, mpp, patch_um, replace), listed)
+    importer = _Importer(store, cohort, intake, listed, extractor, mpp, patch_um, replace)
     importer.choose_method(files)
     with progress("Importing", len(files)) as show:
         for group in ahead(gather(importer.read_all(files), lambda slide: slide.nbytes), depth=1):
@@ -77,7 +77,8 @@ def _match(listings: Sequence[Listing], files: Sequence[Path], intake: Intake, m
     listed: dict[Path, Listing] = {}
     absent = set()
     for listing in listings:
-        meant, name = matcher.files(listing), slide_name(listing.file)
+        meant = matcher.files(listing)
+        name = slide_name(listing.file)
         if meant and (first := listed.setdefault(by_place[meant[0]], listing)).patient != listing.patient:
             raise InputError(f"{manifest} gives {name} to {first.patient} and to {listing.patient}. Keep one.")
         if not meant and not intake.is_purged(name, listing.patient):
@@ -87,14 +88,6 @@ def _match(listings: Sequence[Listing], files: Sequence[Path], intake: Intake, m
             "%s lists %s with no feature file: %s.", manifest, counted(len(absent), "slide"), some(sorted(absent))
         )
     return listed
-
-
-@dataclass(frozen=True)
-class _Options:
-    extractor: str
-    mpp: float | None
-    patch_um: float | None
-    replace: bool
 
 
 @dataclass(frozen=True)
@@ -112,23 +105,30 @@ class _Slide:
         return self.vectors.nbytes if self.vectors else 0
 
 
+@dataclass
 class _Importer:
-    def __init__(
-        self, store: Store, cohort: str, intake: Intake, options: _Options, listed: dict[Path, Listing] | None
-    ) -> None:
-        self._store, self._cohort, self._intake, self._options, self._listed = store, cohort, intake, options, listed
-        self._known = read_slides(store, cohort)
-        # Early releases left extensions such as `.ome` in the names of imported slides.
-        self._by_stem = {slide_name(name): row for name, row in self._known.items()} | self._known
-        self._extractor = store.extractors().get(options.extractor)
+    _store: Store
+    _cohort: str
+    _intake: Intake
+    _listed: dict[Path, Listing] | None
+    _name: str  # the extractor's
+    _mpp: float | None
+    _patch_um: float | None
+    _replace: bool
+
+    def __post_init__(self) -> None:
+        self._known = read_slides(self._store, self._cohort)
+        # Release 0.1 named an imported slide by `Path.stem`, which leaves extensions such as `.ome` in the name.
+        self._by_name = {slide_name(name): row for name, row in self._known.items()} | self._known
+        self._extractor = self._store.extractors().get(self._name)
         if self._extractor and not self._extractor.imported:
             raise InputError(
-                f"The lake's {options.extractor} was embedded here, and vectors are never mixed. Choose another name."
+                f"The lake's {self._name} was embedded here, and vectors are never mixed. Choose another name."
             )
-        self._contents = store.contents(self._extractor) if self._extractor else None
+        self._contents = self._store.contents(self._extractor) if self._extractor else None
         self._registered = self._extractor is not None
         recorded_um = self._extractor.record["method"].get("patch_um") if self._extractor else None
-        self._stamp_1_um = float(options.patch_um or recorded_um or STAMP_1_UM)
+        self._stamp_1_um = float(self._patch_um or recorded_um or STAMP_1_UM)
         self._notes: Counter[tuple[str, str]] = Counter()
         self._replaced: list[str] = []
         self.counts: Counter[str] = Counter()
@@ -149,7 +149,7 @@ class _Importer:
             self._extractor = next((vote for vote in votes if votes.count(vote) > 1), None)
 
     def _describe(self, features: Features) -> StoredExtractor:
-        return StoredExtractor(self._options.extractor, features.vectors.shape[1], True, {"method": features.method})
+        return StoredExtractor(self._name, features.vectors.shape[1], True, {"method": features.method})
 
     def read_all(self, files: Sequence[Path]) -> Iterator[_Slide]:
         for file in read_once(files):
@@ -169,11 +169,11 @@ class _Importer:
             return None
         if self._listed is not None and file not in self._listed:
             raise SlideError("the manifest does not list it. Add its row")
-        known = self._known.get(file.stem) or self._by_stem.get(name)
+        known = self._known.get(file.stem) or self._by_name.get(name)  # first under the name that 0.1 gave it
         name = known["slide"] if known else name
         entry = self._contents.current.get((self._cohort, name)) if self._contents else None
         folder = digest(remote.resolve(file.parent))[:16]
-        from_same_folder = known is not None and _folders(known).get(self._options.extractor) == folder
+        from_same_folder = known is not None and _folders(known).get(self._name) == folder
 
         mpp = self._scale(listing, known or {})
         features = converted(features, mpp)
@@ -181,7 +181,7 @@ class _Importer:
         revision = revision_of(self._cohort, name, _content_digest(features))
         unchanged = entry is not None and entry.revision == revision
         same_vectors = unchanged or (entry is not None and self._holds(entry, features))
-        if entry and not (same_vectors or from_same_folder or self._options.replace):
+        if entry and not (same_vectors or from_same_folder or self._replace):
             raise SlideError(
                 f"the cohort's slide {name} has other vectors, which are not known to come from this folder. "
                 "If it is another slide, rename the file; to put these in their place, give --replace"
@@ -209,7 +209,7 @@ class _Importer:
             return known["mpp"]
         if listing.mpp is not None and not 0 < listing.mpp < float("inf"):
             raise SlideError(f"the manifest's mpp, {listing.mpp:g}, is not a scale. Give µm per pixel")
-        return listing.mpp or self._options.mpp or known.get("mpp")
+        return listing.mpp or self._mpp or known.get("mpp")
 
     def _holds(self, entry: Entry, features: Features) -> bool:
         """Return whether the lake has these very vectors, though with other coordinates or at another scale."""
@@ -227,7 +227,8 @@ class _Importer:
         """Register the extractor once a file is accepted, so that a failed import leaves no name behind."""
         if not self._registered:
             self._store.register(extractor := self._describe(features))
-            self._extractor, self._registered = extractor, True
+            self._extractor = extractor
+            self._registered = True
 
     def _vector_rows(self, features: Features, row: SlideRow, revision: int) -> pa.Table:
         return slide_rows(
@@ -238,7 +239,7 @@ class _Importer:
             revision=revision,
             unreadable=0,
             background=0,
-            extractor=self._options.extractor,
+            extractor=self._name,
             **{key: row[key] for key in ("cohort", "patient", "slide")},
         )
 
@@ -247,15 +248,14 @@ class _Importer:
             self._notes["file", "had no coordinates, so models and heatmaps that need them will refuse"] += 1
         elif features.pixels is None or features.microns is None:
             lacking = "x and y" if features.pixels is None else "x_um and y_um"
-            self._notes[
-                "slide", f"had no known µm/px, so {lacking} are NULL (add the slides first, or give --mpp)"
-            ] += 1
+            remedy = "add the slides first, or give --mpp"
+            self._notes["slide", f"had no known µm/px, so {lacking} are NULL ({remedy})"] += 1
         if features.augmented:
             self._notes["row", "marked as augmented copies stayed out"] += features.augmented
-        if features.is_stamp_1 and not self._options.patch_um:
+        if features.is_stamp_1 and not self._patch_um:
             remedy = "If that is wrong, import them under another name, with --patch-um"
             self._notes["file", f"of STAMP 1 stated no patch size, so {self._stamp_1_um:g} µm was taken. {remedy}"] += 1
-        elif self._options.patch_um not in (None, features.patch_um):
+        elif self._patch_um not in (None, features.patch_um):
             self._notes["file", "had another format than STAMP 1's, so --patch-um was not used"] += 1
 
     def store(self, group: list[_Slide]) -> None:
@@ -268,9 +268,9 @@ class _Importer:
             for slide in group:  # only what is new, so as not to undo another writer's change
                 name = slide.row["slide"]
                 known = self._known.get(name, {})
-                news = {key: value for key, value in slide.row.items() if value != known.get(key)}
-                row = slides[name] = slides.get(name, slide.row) | news
-                row["feature_folders"] = json.dumps(_folders(row) | {self._options.extractor: slide.folder})
+                changes = {key: value for key, value in slide.row.items() if value != known.get(key)}
+                row = slides[name] = slides.get(name, slide.row) | changes
+                row["feature_folders"] = json.dumps(_folders(row) | {self._name: slide.folder})
 
         change_slides(self._store, self._cohort, enter)
         if staged:

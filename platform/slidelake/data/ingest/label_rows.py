@@ -54,7 +54,7 @@ def choose_id_column(table: UserTable, patients: Patients, name: str | None) -> 
 
 
 def _read_column(table: UserTable, name: str, patients: Patients) -> IdColumn:
-    shown = _as_column(name, without_decimals(table.texts[name]), patients)
+    shown = _as_column(name, without_decimals(table.texts(name)), patients)
     if any(shown.matches) or not pa.types.is_integer(table.columns[name].type):
         return shown
     # A workbook may show the number 1 as `001`, and the slides may be named either way.
@@ -100,6 +100,7 @@ def _preference(column: IdColumn) -> tuple[bool, bool, int]:
 
 def purged_rows(column: IdColumn, patients: Patients, purged: Purged) -> set[int]:
     """Return the positions of the rows that name a purged patient or slide."""
+
     def is_purged(identifier: str, patient: str | None) -> bool:
         as_slide = column.keyed_by != "patient" and purged.has_file(identifier)
         if patient in patients.names:
@@ -110,7 +111,7 @@ def purged_rows(column: IdColumn, patients: Patients, purged: Purged) -> set[int
         return as_slide or purged.has_identifier(identifier) or ("patient", patient or identifier) in purged
 
     rows = enumerate(zip(column.identifiers, column.patients, strict=True))
-    return {at for at, (identifier, patient) in rows if identifier and is_purged(identifier, patient)}
+    return {index for index, (identifier, patient) in rows if identifier and is_purged(identifier, patient)}
 
 
 def choose_rows(column: IdColumn, patients: Patients, sample_types: Lookup, skipped: set[int], file: str) -> list[int]:
@@ -123,13 +124,13 @@ def choose_rows(column: IdColumn, patients: Patients, sample_types: Lookup, skip
         return kind if kind in _PREFERENCE else None
 
     rows = enumerate(zip(column.identifiers, column.patients, strict=True))
-    samples = [(at, text, patient, sample_type(text)) for at, (text, patient) in rows if at not in skipped]
+    samples = [(index, text, patient, sample_type(text)) for index, (text, patient) in rows if index not in skipped]
     best: dict[str | None, str | None] = {}
     for _, _, patient, kind in samples:
         best[patient] = min(kind, best.get(patient, kind), key=_PREFERENCE.index)
     kept = []
     dropped = Counter[str]()
-    for at, identifier, patient, kind in samples:
+    for index, identifier, patient, kind in samples:
         if identifier is None:
             dropped["with no identifier"] += 1
         elif is_summary(identifier) and patient not in patients.names:
@@ -139,7 +140,7 @@ def choose_rows(column: IdColumn, patients: Patients, sample_types: Lookup, skip
         elif kind not in (best[patient], None):
             dropped["of a later sample than the one that is kept"] += 1
         else:
-            kept.append(at)
+            kept.append(index)
     if dropped:
         log.info("%s: left out %s.", file, ", ".join(f"{counted(rows, 'row')} {why}" for why, rows in dropped.items()))
     if late := [name for name, kind in best.items() if name in patients.names and kind in _PREFERENCE[2:-1]]:

@@ -31,7 +31,8 @@ def _is_version(new: StoredTable, old: StoredTable, patients: Patients) -> bool:
 
 def describe_changes(old: StoredTable, new: StoredTable, patients: Patients) -> list[str]:
     """List how the new version of a table differs from the old, as phrases for a message."""
-    before, after = _row_numbers(old, patients), _row_numbers(new, patients)
+    before = _row_numbers(old, patients)
+    after = _row_numbers(new, patients)
     old_columns, new_columns = (dict.fromkeys(table.rows.column_names[1:]) for table in (old, new))
     changed = []
     if shared := [key for key in after if key in before]:
@@ -57,8 +58,8 @@ def _row_numbers(table: StoredTable, patients: Patients) -> dict[tuple[str, int]
     """Return each row's position, by its patient and by which of that patient's rows it is."""
     seen = Counter[str]()
     numbers = {}
-    for at, (patient, identifier) in enumerate(zip(row_patients(table, patients), table.rows[0], strict=True)):
+    for index, (patient, identifier) in enumerate(zip(row_patients(table, patients), table.rows[0], strict=True)):
         name = patient or identifier.as_py()
         seen[name] += 1
-        numbers[name, seen[name]] = at
+        numbers[name, seen[name]] = index
     return numbers

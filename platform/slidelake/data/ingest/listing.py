@@ -7,6 +7,7 @@ from pathlib import Path
 
 from slidelake._util import remote
 from slidelake._util.console import log
+from slidelake._util.iteration import grouped
 from slidelake.data.ingest.manifest import Listing, Matcher, read_manifest
 from slidelake.data.tables.cells import EXCEL_SUFFIXES
 from slidelake.errors import InputError, SlideError, counted, itemised, some
@@ -21,7 +22,7 @@ _NAMED = 50
 def list_slides(
     paths: Sequence[str | os.PathLike[str]], *, pictures: bool, sheet: str | None, encoding: str | None
 ) -> tuple[list[Listing], dict[str, str]]:
-    """The slides that files, folders and manifests name, each once, and why some rows name none."""
+    """List the slides that files, folders and manifests name, each once, and say why some rows name none."""
     places = [remote.resolve(path) for path in paths]
     manifests = [place for place in places if place.lower().endswith(TABLE_SUFFIXES)]
     passed_over: dict[str, str] = {}
@@ -60,10 +61,8 @@ def _find(place: str, pictures: bool, passed_over: dict[str, str]) -> list[str]:
 
 
 def _lines(passed_over: dict[str, str]) -> list[str]:
-    """A line for each reason."""
-    by_reason: dict[str, list[str]] = {}
-    for file, reason in passed_over.items():
-        by_reason.setdefault(reason, []).append(files.printable(file))
+    """Return a line for each reason, with the files that it applies to."""
+    by_reason = grouped((reason, files.printable(file)) for file, reason in passed_over.items())
     return [f"{some(names, _NAMED)}: {reason}." for reason, names in by_reason.items()]
 
 
@@ -86,8 +85,9 @@ def _place(file: str, manifest: str) -> str:
 
 
 def _locate(row: Listing, place: str, matcher: Matcher) -> str:
-    """Other tools' tables give a slide's name, or its feature file's: look for it in the folders given."""
-    namesakes, meant = matcher.namesakes(row), matcher.files(row)
+    """Look in the given folders for a row's slide, as other tools' tables give only its name or feature file."""
+    namesakes = matcher.namesakes(row)
+    meant = matcher.files(row)
     if not namesakes or (_may_be_slide(place) and remote.exists(place)):
         return place
     if len(meant) > 1:
@@ -98,7 +98,7 @@ def _locate(row: Listing, place: str, matcher: Matcher) -> str:
 
 
 def _may_be_slide(place: str) -> bool:
-    """A row that gives only a name, or a feature file, may well name something else that lies beside the manifest."""
+    """Rule out feature files and plain folders, which may lie beside the manifest under a slide's name."""
     if place.lower().endswith(FEATURE_SUFFIXES):
         return False
     return not Path(place).is_dir() or files.is_zarr(place) or bool(files.dicom_files(Path(place)))

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from slidelake._util.console import log
+from slidelake._util.iteration import grouped
 from slidelake.data.store.identity import Lookup, is_summary, without_decimals
 from slidelake.data.store.schemas import SLIDES, USER_TABLES
 from slidelake.data.store.store import Store
@@ -47,44 +48,38 @@ def read_manifest(path: Path, sheet: str | None, encoding: str | None) -> list[L
             "Keep those that describe slides, and give the table to add-labels."
         )
     file = table.require(*_FILE, remedy="Name the column of slide files `path`.")
-    patient, mpp = table.find(*_PATIENT), table.find("mpp")
+    patient = table.find(*_PATIENT)
+    mpp = table.find("mpp")
     rows = _rows_of_slides(table, file, patient)
     table = table.take(rows)
     if mpp and pa.types.is_string(table.columns[mpp].type):
-        cause = table.doubts.get(mpp, f"it holds {some(dict.fromkeys(filter(None, table.texts[mpp])))}")
+        cause = table.doubts.get(mpp, f"it holds {some(dict.fromkeys(filter(None, table.texts(mpp))))}")
         raise InputError(f"{path}: the {mpp} column must be µm/px, as numbers or empty, but {cause}.")
     own = table.others({file, patient, mpp, *map(table.find, _DESCRIPTIONS)}, reserved=SLIDES.names)
     own_rows = pa.table(own)
-    names = [name.replace("\\", "/") for name in table.texts[file] if name]
-    patients = without_decimals(table.texts[patient]) if patient else [None] * len(rows)
-    listings = []
-    for at, (name, described) in enumerate(zip(names, _descriptions(table, names), strict=True)):
-        listings.append(
-            Listing(
-                file=name,
-                patient=patients[at],
-                mpp=table.columns[mpp][at].as_py() if mpp else None,
-                described=described,
-                own=own_rows.slice(at, 1) if own else None,
-            )
-        )
-    return listings
+    names = [name.replace("\\", "/") for name in table.texts(file) if name]
+    patients = without_decimals(table.texts(patient)) if patient else [None] * len(rows)
+    scales = table.columns[mpp].to_pylist() if mpp else [None] * len(rows)
+    return [
+        Listing(name, patients[index], scales[index], described, own_rows.slice(index, 1) if own else None)
+        for index, (name, described) in enumerate(zip(names, _descriptions(table, names), strict=True))
+    ]
 
 
 def _rows_of_slides(table: UserTable, file: str, patient: str | None) -> list[int]:
     """Return the rows that list slides. One that names neither a slide nor a patient holds units or totals."""
-    names = table.texts[file]
-    owners = table.texts[patient] if patient else names
+    names = table.texts(file)
+    owners = table.texts(patient) if patient else names
     rows = []
-    for at, (name, owner) in enumerate(zip(names, owners, strict=True)):
+    for index, (name, owner) in enumerate(zip(names, owners, strict=True)):
         if all(not text or is_summary(text) for text in (name, owner)):
             continue
         if not name or not owner:
             raise InputError(
-                f"{table.path}: row {at + 1} below the header has no {patient if name else file}. "
+                f"{table.path}: row {index + 1} below the header has no {patient if name else file}. "
                 "Fill it in, or delete the row."
             )
-        rows.append(at)
+        rows.append(index)
     if not rows:
         raise InputError(f"{table.path} has no slide in its {file} column. Check that it is the right file.")
     if others := len(names) - len(rows):
@@ -93,9 +88,9 @@ def _rows_of_slides(table: UserTable, file: str, patient: str | None) -> list[in
 
 
 def _descriptions(table: UserTable, files: Sequence[str]) -> Iterable[dict[str, str]]:
-    columns = {key: table.texts[name] for key in (*_DESCRIPTIONS, *_TISSUE) if (name := table.find(key))}
-    for at, file in enumerate(files):
-        texts = {key: text for key, column in columns.items() if (text := column[at])}
+    columns = {key: table.texts(name) for key in (*_DESCRIPTIONS, *_TISSUE) if (name := table.find(key))}
+    for index, file in enumerate(files):
+        texts = {key: text for key, column in columns.items() if (text := column[index])}
         described = {key: texts[key] if key == "site" else texts[key].lower() for key in _DESCRIPTIONS if key in texts}
         if sample_type := _sample_type(texts, file):
             described["sample_type"] = sample_type
@@ -116,15 +111,11 @@ class Matcher:
     """Finds the file that a manifest's row means, where it gives a name or a path that is not there."""
 
     def __init__(self, listings: Sequence[Listing], files: Iterable[str]) -> None:
-        self._files: dict[str, list[str]] = {}
-        for file in files:
-            self._files.setdefault(slide_name(file), []).append(file)
+        self._files = grouped((slide_name(file), file) for file in files)
         self._found_folders = {_folder(file) for namesakes in self._files.values() for file in namesakes} - {""}
         self._names = Lookup((name, name) for name in self._files)
-        owners: dict[str, set[str]] = {}
-        for listing in listings:
-            owners.setdefault(_folder(listing.file), set()).add(listing.patient or listing.file)
-        self._own_folders = {folder for folder, names in owners.items() if folder and len(names) == 1}
+        owners = grouped((_folder(listing.file), listing.patient or listing.file) for listing in listings)
+        self._own_folders = {folder for folder, names in owners.items() if folder and len(set(names)) == 1}
         self._taken = self._own_folders | {listing.patient for listing in listings}
 
     def namesakes(self, listing: Listing) -> list[str]:
@@ -133,7 +124,8 @@ class Matcher:
 
     def files(self, listing: Listing) -> list[str]:
         """Return the files that a row may mean. A patient's folder counts: `P1/HE.tif` is not `P2/HE.tif`."""
-        namesakes, folder = self.namesakes(listing), _folder(listing.file)
+        namesakes = self.namesakes(listing)
+        folder = _folder(listing.file)
         if parse_barcode(slide_name(listing.file)):
             return namesakes
         if folder in self._found_folders:
@@ -155,7 +147,8 @@ def _is_features(file: str) -> bool:
 
 def store_own_columns(store: Store, cohort: str, own: dict[str, pa.Table]) -> None:
     """Keep manifests' own columns, by slide name. A column given again for a slide replaces its value."""
-    table, same = store[USER_TABLES], (pc.field("cohort") == cohort) & (pc.field("kind") == "manifest")
+    table = store[USER_TABLES]
+    same = (pc.field("cohort") == cohort) & (pc.field("kind") == "manifest")
 
     def update(stored: pa.Table) -> pa.Table:
         rows: dict[str, dict[str, Any]] = {}

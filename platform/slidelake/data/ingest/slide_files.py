@@ -20,7 +20,7 @@ _IS_PLAIN = "is_plain"  # of a file that was just opened; it is not stored
 def inspect_slides(
     listings: Sequence[Listing], mpp: float | None, known: Iterable[SlideRow], *, read_whole: bool = False
 ) -> tuple[dict[str, SlideRow], dict[str, str]]:
-    """By file, the columns of `slides` that it gives, or why it is refused. `known` rows may gain digests."""
+    """Open files, and return each one's columns of `slides` or why it is refused. `known` rows may gain digests."""
     rows = list(known)
     by_uri, by_digest, by_name = ({row[key]: row for row in rows} for key in ("uri", "digest", "slide"))
 
@@ -38,7 +38,8 @@ def inspect_slides(
         except OSError as error:
             return f"it cannot be read ({error}). Check the file and its permissions"
 
-    inspected, failures = {}, {}
+    inspected = {}
+    failures = {}
     with ThreadPoolExecutor(THREADS) as pool, progress("Opening slides", len(listings)) as show:
         for done, (listing, file) in enumerate(zip(listings, pool.map(inspect, listings), strict=True), 1):
             if isinstance(file, str):
@@ -66,10 +67,10 @@ def _measure(uri: str, old: SlideRow) -> tuple[SlideRow, scale.Stated]:
 
 
 def _scale(listed: float | None, stated: scale.Stated, option: float | None, old: SlideRow, new: SlideRow) -> SlideRow:
-    """A manifest overrules the file, and the file --mpp. What the user once gave stands for the same picture."""
+    """Take the manifest's scale, or else the file's, or else --mpp. One given earlier stays for the same picture."""
     if listed is not None:
         if not scale.FINEST_MPP <= listed <= scale.COARSEST_MPP:
-            raise SlideError(f"the manifest's mpp, {listed:g}, is no scanner's. Give µm per pixel")
+            raise SlideError(f"the manifest's mpp, {listed:g}, is not the scale of any scanner. Give µm per pixel")
         return {"mpp": float(listed), "mpp_source": "manifest"}
     same_picture = (old.get("width"), old.get("height")) == (new["width"], new["height"])
     earlier = {key: old[key] for key in ("mpp", "mpp_source")} if same_picture else {}
@@ -94,7 +95,7 @@ def _scale(listed: float | None, stated: scale.Stated, option: float | None, old
 
 
 def is_untouched(row: SlideRow) -> bool:
-    """Whether a slide's file is there, with the size and modification time that were recorded."""
+    """Return whether a slide's file is there, with the size and modification time that were recorded."""
     try:
         return files.stamp(row["uri"]) == row["stamp"]
     except (SlideError, PermissionError):
@@ -102,7 +103,7 @@ def is_untouched(row: SlideRow) -> bool:
 
 
 def still_holds(row: SlideRow) -> bool:
-    """Whether a slide's file is there, and is still that slide by its samples."""
+    """Return whether a slide's file is there, and is still that slide by its samples."""
     if is_untouched(row):
         return True
     try:
@@ -113,7 +114,7 @@ def still_holds(row: SlideRow) -> bool:
 
 
 def same_content(file: SlideRow, known: SlideRow) -> bool:
-    """Whether a file is a known slide, by its samples and, if it may have been written to, by all its bytes.
+    """Return whether a file is a known slide, by its samples and, if it may have been written to, by all its bytes.
 
     Where the earlier bytes were never hashed and are gone, the samples must do: see `may_hide_edit`.
     """
@@ -128,13 +129,13 @@ def same_content(file: SlideRow, known: SlideRow) -> bool:
 
 
 def may_hide_edit(file: SlideRow, known: SlideRow) -> bool:
-    """Whether only the samples say that a file with a new time is unchanged."""
+    """Return whether only the samples say that a file with a new time is unchanged."""
     unproven = file["digest"] == known["digest"] and not known["whole_digest"]
     return unproven and not files.keeps_time(file["stamp"], known["stamp"])
 
 
 def with_file(row: SlideRow, file: SlideRow, *, same: bool) -> SlideRow:
-    """A slide's row, once `file` is its file. A new revision puts its vectors out of date."""
+    """Return a slide's row with `file` as its file. A new revision puts its vectors out of date."""
     new = row | file
     # Release 0.1 recorded no `how_read`. Whatever a file held, it took the first plane of the first image, as tagged.
     is_plain = new.pop(_IS_PLAIN, True)

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from slidelake._util.console import log
 from slidelake.data.ingest.manifest import Listing
-from slidelake.data.store.history import change_catalogue, current_slides, unused_vectors
+from slidelake.data.store.history import change_slide_table, current_slides, unused_vectors
 from slidelake.data.store.identity import Naming, Patients, from_name
 from slidelake.data.store.purged import Purged
 from slidelake.data.store.schemas import SLIDES
@@ -48,7 +48,8 @@ def read_slides(store: Store, cohort: str) -> dict[str, SlideRow]:
 
 def change_slides(store: Store, cohort: str, edit: Callable[[dict[str, SlideRow]], None]) -> None:
     """Let `edit` change a cohort's rows, by slide name, in place. It runs again if another writer won."""
-    table, own = store["slides"], pc.field("cohort") == cohort
+    table = store["slides"]
+    own = pc.field("cohort") == cohort
 
     def apply(rows: pa.Table) -> pa.Table:
         slides = {row["slide"]: row for row in rows.filter(own).to_pylist()}
@@ -56,7 +57,7 @@ def change_slides(store: Store, cohort: str, edit: Callable[[dict[str, SlideRow]
         edited = table.rows(row | {"cohort": cohort} for row in slides.values())
         return pa.concat_tables([rows.filter(~own), edited]).sort_by([("cohort", "ascending"), ("slide", "ascending")])
 
-    change_catalogue(store, apply)
+    change_slide_table(store, apply)
 
 
 class Intake:
@@ -64,7 +65,9 @@ class Intake:
 
     def __init__(self, store: Store, cohort: str, naming: Naming) -> None:
         require_cohort_name(cohort)
-        self._cohort, self._naming, self._purged = cohort, naming, Purged(store, cohort)
+        self._cohort = cohort
+        self._naming = naming
+        self._purged = Purged(store, cohort)
         self._store = store
         self._notes: dict[str, dict[str, str]] = {}
 

@@ -46,9 +46,8 @@ class Part:
 
 def patients_table(patients: list[PatientKey]) -> pa.Table:
     """Return patients as a table of `cohort` and `patient`."""
-    return pa.table(
-        {name: pa.array([key[at] for key in patients], pa.string()) for at, name in enumerate(["cohort", "patient"])}
-    )
+    columns = {"cohort": [cohort for cohort, _ in patients], "patient": [patient for _, patient in patients]}
+    return pa.table(columns, schema=pa.schema(dict.fromkeys(columns, pa.string())))
 
 
 def assemble_bags(
@@ -66,14 +65,8 @@ def assemble_bags(
     )
     bags: dict[PatientKey, list[Part]] = {}
     for row, only in zip(rows.drop_columns("only_patches").to_pylist(), rows["only_patches"], strict=True):
-        part = Part(
-            row["cohort"],
-            row["slide"],
-            row["revision"],
-            row["patches"],
-            only.values.to_numpy() if only.is_valid else None,
-            row["filter_version"],
-        )
+        numbers = only.values.to_numpy() if only.is_valid else None
+        part = Part(row["cohort"], row["slide"], row["revision"], row["patches"], numbers, row["filter_version"])
         bags.setdefault((row["cohort"], row["patient"]), []).append(part)
     return bags
 

@@ -25,7 +25,7 @@ ALWAYS_SHOWN = 200
 
 
 @dataclass
-class Watch:
+class _Watch:
     """How queries are to see the labels for a while, and which columns they read meanwhile."""
 
     reading: int | None = None
@@ -46,7 +46,7 @@ class LabelView:
         self._cohorts = patients_by_cohort(store)
         self._asked: set[str] = set()
         self._hidden: set[str] | None = None
-        self._watch = Watch()
+        self._watch = _Watch()
         self.shown = Labels([], {})
 
     def show(self, use: ColumnUse) -> None:
@@ -67,11 +67,15 @@ class LabelView:
         self, *, reading: int | None = None, only: Container[tuple[str, str]] | None = None
     ) -> Iterator[set[str]]:
         """Yield the set of columns that queries read meanwhile. `_Watch` explains the arguments."""
-        self._watch.reading, self._watch.only, self._watch.columns = reading, only, set()
+        self._watch.reading = reading
+        self._watch.only = only
+        self._watch.columns = set()
         try:
             yield self._watch.columns
         finally:
-            self._watch.reading, self._watch.only, self._watch.columns = None, None, set()
+            self._watch.reading = None
+            self._watch.only = None
+            self._watch.columns = set()
 
 
 def _decode(stored: list[dict[str, Any]], asked: set[str] | None) -> tuple[list[StoredTable], set[str]]:
@@ -88,7 +92,7 @@ def _decode(stored: list[dict[str, Any]], asked: set[str] | None) -> tuple[list[
     return [decode(row, functools.partial(wanted, [])) for row in stored], hidden
 
 
-def _scan(labels: Labels, watch: Watch, columns: list[str], where: pc.Expression | None) -> Iterator[pa.Table]:
+def _scan(labels: Labels, watch: _Watch, columns: list[str], where: pc.Expression | None) -> Iterator[pa.Table]:
     assert where is None, "the view's OFFSET holds conditions back"
     watch.columns.update(name for name in columns if name in labels.columns)
     for cohort, patients in labels.patients.items():

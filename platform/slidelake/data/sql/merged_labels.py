@@ -21,7 +21,7 @@ _REPORTED_COLUMNS = 20
 
 
 @dataclass(frozen=True)
-class Column:
+class _Column:
     name: str
     """It is spelt as in the first table that has it."""
     type: pa.DataType
@@ -45,7 +45,7 @@ class Labels:
                 parts.setdefault(names.setdefault(name.casefold(), name), []).append(part)
         self.patients = {cohort: list(known) for cohort, known in numbers.items()}
         resolved = {name: resolve_dashes(own) for name, own in parts.items()}
-        self.columns = {name: Column(name, common_type(own), own) for name, own in resolved.items()}
+        self.columns = {name: _Column(name, common_type(own), own) for name, own in resolved.items()}
 
     @property
     def fields(self) -> list[pa.Field]:
@@ -107,7 +107,10 @@ def report_merge(store: Store, table: StoredTable) -> dict[str, int]:
     patients = labels.patients[table.cohort]
     relevant = cohorts[table.cohort].names if table.cohort in cohorts else set(patients)
 
-    mixed, disputed, overruled, counts = {}, {}, {}, {}
+    mixed = {}
+    disputed = {}
+    overruled = {}
+    counts = {}
     for name, column in labels.columns.items():
         kinds = {kind_of(part.values.type): part for part in column.parts if part.values.type != pa.null()}
         if len(kinds) > 1:
@@ -133,7 +136,7 @@ def report_merge(store: Store, table: StoredTable) -> dict[str, int]:
     if disputed:
         log.warning(
             "Rows disagree, so these values are NULL in labels. See the disputes relation, "
-            "and settle them in a table that you add with --overrule.\n%s",
+            "and resolve them in a table that you add with --overrule.\n%s",
             _listed(disputed),
         )
     return counts

@@ -27,6 +27,7 @@ def search(
 
 def define_nearest(connection: duckdb.DuckDBPyConnection, store: Store, run: Runner) -> None:
     """Define the table function `nearest` in a connection."""
+
     def hits(extractor: str, cohort: str, slide: str, patch: int, k: int, among: str) -> list[dict[str, Any]]:
         return search(store, run, extractor, cohort, slide, patch, k, among).to_pylist()
 

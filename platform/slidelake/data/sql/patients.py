@@ -129,6 +129,6 @@ def usable_patients(session: Session, sql: str, slides: str) -> pa.Table:
     counts = {why: len(patients) for why, patients in selection.left_out.items()}
     counts["no target"] = len(rows) - len(usable)
     counts["every slide is excluded, or fails the `slides` condition"] = len(selection.rows) - len(rows)
-    if left_out := "; ".join(f"{count:,}: {why}" for why, count in counts.items() if count):
-        log.info("%s can be studied. Left out: %s.", counted(len(usable), "patient"), left_out)
+    if left_out := ", ".join(f"{count:,} ({why})" for why, count in counts.items() if count):
+        log.info("%s can be studied. The others were left out: %s.", counted(len(usable), "patient"), left_out)
     return usable

@@ -25,8 +25,8 @@ def _printable_type(type: DuckDBPyType) -> DuckDBPyType:
         return type
     # An array's children include its length, and a tuple's have no names.
     children = enumerate(type.children, 1)
-    given = {name or f"element{at}": member for at, (name, member) in children if isinstance(member, DuckDBPyType)}
-    wanted = {name: _printable_type(member) for name, member in given.items()}
+    given = {name or f"element{index}": child for index, (name, child) in children if isinstance(child, DuckDBPyType)}
+    wanted = {name: _printable_type(child) for name, child in given.items()}
     if wanted == given:
         return type
     if type.id in ("struct", "tuple"):

@@ -11,7 +11,7 @@ from slidelake.data.sql.merged_labels import read_disputes
 from slidelake.data.sql.stream import Source
 from slidelake.data.sql.syntax import literal
 from slidelake.data.store.runs import FIRST_SCORING
-from slidelake.data.store.schemas import FIRST_FILTER, SLIDE_QUALITY
+from slidelake.data.store.schemas import EMBEDDED_RELATION, EXTRACTORS_RELATION, FIRST_FILTER
 from slidelake.data.store.store import Store, StoredExtractor
 from slidelake.data.store.user_tables import read_user_tables
 
@@ -65,17 +65,13 @@ def _with_filter(table: str) -> str:
 
 
 def _embedded(store: Store) -> pa.Table:
-    text, number = pa.string(), pa.int64()
-    columns = dict.fromkeys(["cohort", "patient", "slide", "extractor"], text)
-    schema = pa.schema(columns | dict.fromkeys(["patches", "unreadable", "background", "revision"], number))
-    schema = pa.schema([*schema, *SLIDE_QUALITY])
-    parts = [schema.empty_table()]
+    parts = [EMBEDDED_RELATION.empty_table()]
     for extractor in store.extractors().values():
-        slides = store.contents(extractor).slides.select(schema.names)
+        slides = store.contents(extractor).slides.select(EMBEDDED_RELATION.names)
         if not extractor.imported:
-            at = schema.get_field_index("filter_version")
-            slides = slides.set_column(at, "filter_version", slides["filter_version"].fill_null(FIRST_FILTER))
-        parts.append(slides.cast(schema))
+            index = slides.schema.get_field_index("filter_version")
+            slides = slides.set_column(index, "filter_version", slides["filter_version"].fill_null(FIRST_FILTER))
+        parts.append(slides.cast(EMBEDDED_RELATION))
     return pa.concat_tables(parts)
 
 
@@ -91,30 +87,16 @@ def _slides(connection: Connection, store: Store) -> str:
 
 
 def _extractors(_: Connection, store: Store) -> pa.Table:
-    text, real, whole = pa.string(), pa.float64(), pa.int64()
-    schema = pa.schema(
-        {"extractor": text, "encoder": text, "dim": whole, "imported": pa.bool_(), "mpp": real, "patch_px": whole}
-        | {"overlap": real, "tissue": text, "min_tissue": real, "min_region_mm2": real, "max_hole_mm2": real}
-        | {"min_edges": real, "brightness": pa.bool_(), "stain": text, "precision": text, "weights_digest": text}
-        | {"patch_um": real, "relation": text, "icc": pa.bool_()}
-    )
     rows = []
     for extractor in store.extractors().values():
-        row: dict[str, Any] = {
-            "extractor": extractor.name,
-            "dim": extractor.dim,
-            "imported": extractor.imported,
-            "relation": extractor.table,
-        }
-        row |= extractor.record["method"]
+        row: dict[str, Any] = {"extractor": extractor.name, "dim": extractor.dim, "imported": extractor.imported}
+        row |= {"relation": extractor.table, **extractor.record["method"]}
         if not extractor.imported:
-            row |= {
-                "encoder": extractor.record["extractor"]["encoder"]["name"],
-                "patch_um": row["mpp"] * row["patch_px"],
-                "icc": row.get("icc", False),
-            }
+            row["encoder"] = extractor.record["extractor"]["encoder"]["name"]
+            row["patch_um"] = row["mpp"] * row["patch_px"]
+            row.setdefault("icc", False)
         rows.append(row)
-    return pa.Table.from_pylist(rows, schema)
+    return pa.Table.from_pylist(rows, EXTRACTORS_RELATION)
 
 
 _FIXED: dict[str, Definition] = {

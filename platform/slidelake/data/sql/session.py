@@ -34,7 +34,8 @@ class Session:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._undefined, self._searches = relations(store), False
+        self._undefined = relations(store)
+        self._searches = False
         self._connection = duckdb.connect(
             config={
                 "autoinstall_known_extensions": False,
@@ -100,11 +101,8 @@ class Session:
                 self._store.slides(parameters["cohort"])
             if parameters.get("study"):
                 latest_run(self._store, parameters["study"])
-            used = {
-                key
-                for statement in self._connection.extract_statements(query.sql)
-                for key in statement.named_parameters
-            }
+            statements = self._connection.extract_statements(query.sql)
+            used = {key for statement in statements for key in statement.named_parameters}
         return self.sql(query.sql, {key: value for key, value in parameters.items() if key in used})
 
     @staticmethod
@@ -136,7 +134,8 @@ class Session:
 
 def _tokens(text: str) -> dict[int, str]:
     """Return keywords and signs by their offset in bytes, with `?` for names and constants, and no comments."""
-    encoded, tokens = text.encode(), {}
+    encoded = text.encode()
+    tokens = {}
     for start, kind in duckdb.tokenize(text):
         if kind.name != "comment":
             word = _WORD.match(encoded, start) if kind.name in ("keyword", "operator") else None

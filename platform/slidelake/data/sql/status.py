@@ -26,7 +26,8 @@ _STUDIES = "SELECT study, count(*) AS runs, max(time)::DATE AS latest FROM runs 
 def status(store: Store) -> dict[str, pa.Table]:
     """Return the tables that `slidelake status` shows, by title."""
     session = Session(store)
-    studies, states = session.table(session.sql(_STUDIES)), study_states(store)
+    studies = session.table(session.sql(_STUDIES))
+    states = study_states(store)
     state = pa.array([states.get(name) for name in studies["study"].to_pylist()], pa.string())
     return {
         "Cohorts": session.table(session.query("overview")),
@@ -84,7 +85,8 @@ def _of_patients(session: Session, sql: str) -> list[dict[str, Any]]:
 
 def study_states(store: Store) -> dict[str, str]:
     """Say in a few words whether each study's latest run is up to date."""
-    session, latest = Session(store), {run.study: run for run in read_runs(store)}
+    session = Session(store)
+    latest = {run.study: run for run in read_runs(store)}
     states = {study: _state(store, session, run) for study, run in latest.items()}
     for study, run in latest.items():
         if states[study] == UP_TO_DATE and "scoring" not in run.record:

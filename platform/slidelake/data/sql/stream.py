@@ -48,7 +48,8 @@ class Source(pyarrow.dataset.Dataset):
     """A relation whose rows are made only as DuckDB asks for them, with its choice of columns and filter."""
 
     def __init__(self, fields: Iterable[pa.Field], scan: Scan) -> None:
-        self._schema, self._scan = pa.schema(fields), scan
+        self._schema = pa.schema(fields)
+        self._scan = scan
 
     @property
     def schema(self) -> pa.Schema:
@@ -65,6 +66,7 @@ class Source(pyarrow.dataset.Dataset):
 
 def patches(extractors: Sequence[Contents]) -> Source:
     """Return the relation of all these extractors' patches, without their vectors."""
+
     def scan(columns: list[str], where: pc.Expression | None) -> Iterator[pa.Table | pa.RecordBatch]:
         for contents in extractors:
             yield from _scan_patches(contents, columns, where)
@@ -118,7 +120,7 @@ def _scan_patches(
     contents: Contents, columns: list[str], where: pc.Expression | None
 ) -> Iterator[pa.Table | pa.RecordBatch]:
     slides, where = _narrow(contents, where)
-    if where is None and set(columns) <= set(slides.column_names):  # the ledger alone has the answer
+    if where is None and set(columns) <= set(slides.column_names):  # the slide index alone has the answer
         for batch in _in_batches(slides):
             yield batch.select(columns).take(np.repeat(np.arange(len(batch)), batch["patches"].to_numpy()))
     elif where is None and len(slides) <= _SLIDES_PER_BATCH:

@@ -29,7 +29,8 @@ def require_atomic_commits(root: str) -> None:
 
 def _require_conditional_writes(root: str) -> None:
     """Claim one version twice, and require the second to lose. Some servers ignore the condition."""
-    uri, empty = f"{root}/.probe-{uuid.uuid4().hex}", pa.table({"probe": pa.array([], pa.int8())})
+    uri = f"{root}/.probe-{uuid.uuid4().hex}"
+    empty = pa.table({"probe": pa.array([], pa.int8())})
     options = remote.lance_options(uri)
     try:
         first = lance.write_dataset(empty, uri, storage_options=options)

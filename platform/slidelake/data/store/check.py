@@ -7,6 +7,7 @@ import lance
 import numpy as np
 
 from slidelake._util import remote
+from slidelake._util.iteration import grouped
 from slidelake.data.store import history
 from slidelake.data.store.purged import Purged
 from slidelake.data.store.runs import read_runs
@@ -106,10 +107,9 @@ def _check_orphans(store: Store, extractor: StoredExtractor) -> Iterator[str]:
             f"({some(examples, 3)}). If the table is right, run compact; if it is older, give the patients again."
         )
     listed = {(state.cohort, state.slide) for state in history.current_slides(store)}
-    orphans: dict[tuple[str, bool], list[str]] = {}
-    for entry in history.unused_vectors(store, extractor).orphans:
-        orphans.setdefault((entry.cohort, entry.key in listed), []).append(entry.slide)
-    for (cohort, is_listed), slides in orphans.items():
+    orphans = history.unused_vectors(store, extractor).orphans
+    groups = grouped(((entry.cohort, entry.key in listed), entry.slide) for entry in orphans)
+    for (cohort, is_listed), slides in groups.items():
         found = f"the vectors of {counted(len(slides), 'slide')} in {cohort} are orphans ({some(sorted(slides))})"
         if is_listed:
             yield (

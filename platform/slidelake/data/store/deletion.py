@@ -31,23 +31,23 @@ def remove_slides(store: Store, selection: Selection, *, slide_labels: bool = Fa
     listed = [state for state in history.current_slides(store) if state.cohort == selection.cohort]
     slides = {state.slide for state in listed if selection.has(state)} | selection.slides
 
-    def doomed(table: StoredTable) -> list[bool]:
+    def rows_to_remove(table: StoredTable) -> list[bool]:
         if table.kind == "manifest":
             return [name in slides for name in table.rows.column(0).to_pylist()]
-        return _doomed_labels(table, selection, listed, slides if slide_labels else ())
+        return _labels_to_remove(table, selection, listed, slides if slide_labels else ())
 
     def unselected(rows: pa.Table) -> pa.Table:
         return rows.filter(pc.invert(selection.mask(rows)))
 
-    # The catalogue goes last: while it names them, an interrupted removal can be run again.
-    _trim_user_tables(store, selection, doomed)
+    # `slides` goes last: while it names them, an interrupted removal can be run again.
+    _trim_user_tables(store, selection, rows_to_remove)
     for extractor in store.extractors():
         remove_vectors(store, selection, extractor)
     store["failures"].change(unselected)
-    history.change_catalogue(store, unselected)
+    history.change_slide_table(store, unselected)
 
 
-def _doomed_labels(
+def _labels_to_remove(
     table: StoredTable, selection: Selection, listed: list[SlideState], slides: Collection[str]
 ) -> list[bool]:
     """Return whether each row must go. A row that names a removed slide goes by whose the slide was."""
@@ -70,13 +70,13 @@ def _doomed_labels(
     ]
 
 
-def _trim_user_tables(store: Store, selection: Selection, doomed: Callable[[StoredTable], list[bool]]) -> None:
+def _trim_user_tables(store: Store, selection: Selection, rows_to_remove: Callable[[StoredTable], list[bool]]) -> None:
     def trim(rows: pa.Table) -> pa.Table:
         kept = []
         for row in rows.to_pylist():
             if row["cohort"] != selection.cohort:
                 kept.append(row)
-            elif not selection.whole and not all(gone := doomed(decode(row, columns=lambda _: False))):
+            elif not selection.whole and not all(gone := rows_to_remove(decode(row, columns=lambda _: False))):
                 kept.append(encode(_without(decode(row), gone)) if any(gone) else row)
         return store[USER_TABLES].rows(kept)
 
@@ -98,7 +98,6 @@ def remove_extractor(store: Store, name: str) -> None:
     uri = store.vectors(store.extractor(name)).uri
     lance.LanceDataset.drop(uri, storage_options=remote.lance_options(uri), ignore_not_found=True)
     for table in ("clusters", "patch_scores"):
-        if (dataset := store[table].open()) is not None:
-            dataset.delete(pc.field("extractor") == name)
+        store[table].delete(pc.field("extractor") == name)
     for table in ("failures", "extractors"):
         store[table].change(lambda rows: rows.filter(pc.field("extractor") != name))

@@ -43,4 +43,4 @@ class ExtractorRecord(TypedDict):
     method: Method
     extractor: NotRequired[_Extractor]
     weights_stamp: NotRequired[str | None]
-    """Tells whether a local weights file has changed, without reading it."""
+    """This tells whether a local weights file has changed, without reading it."""

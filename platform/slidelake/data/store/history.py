@@ -31,7 +31,7 @@ class Unused(NamedTuple):
     """Nothing accounts for these, as when `slides` is restored from an older backup."""
 
 
-def change_catalogue(store: Store, edit: Callable[[pa.Table], pa.Table]) -> None:
+def change_slide_table(store: Store, edit: Callable[[pa.Table], pa.Table]) -> None:
     """Replace the rows of `slides` with `edit` of them. `edit` runs again if another writer won."""
     begin_history(store)
     before: list[SlideState] = []
@@ -40,7 +40,8 @@ def change_catalogue(store: Store, edit: Callable[[pa.Table], pa.Table]) -> None
     def edit_and_note(rows: pa.Table) -> pa.Table:
         nonlocal before, after
         edited = edit(rows)
-        before, after = slide_states(rows), set(slide_states(edited))
+        before = slide_states(rows)
+        after = set(slide_states(edited))
         return edited
 
     def record(rows: pa.Table) -> pa.Table:
@@ -85,7 +86,8 @@ def slides_in_any_version(store: Store) -> list[SlideState]:
 
 def unused_vectors(store: Store, extractor: StoredExtractor) -> Unused:
     """Find an extractor's vectors that no slide uses, apart from those that only await a new patient."""
-    contents, unused = store.contents(extractor), Unused([], [])
+    contents = store.contents(extractor)
+    unused = Unused([], [])
     if not contents.stale:
         return unused
     reassigned = store.reassigned(contents, imported=extractor.imported)

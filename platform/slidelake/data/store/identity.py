@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+from slidelake._util.iteration import grouped
 from slidelake.errors import InputError, SlideError
 from slidelake.slides.names import parse_barcode, slide_name
 
@@ -43,7 +44,8 @@ class Naming:
             self._pattern = re.compile(pattern) if pattern else None
         except re.error as error:
             raise InputError(f"--patient-regex {pattern!r} is not a regular expression: {error}.") from None
-        self._replace, self._refine = replace, refine
+        self._replace = replace
+        self._refine = refine
 
     def given(self, slide: str, listed: str | None = None, written: str | None = None) -> str | None:
         """Return the patient that a manifest lists, the pattern finds or the file states, if there is one."""
@@ -70,7 +72,8 @@ class Naming:
         self, known: Mapping[str, Any], slide: str, listed: str | None, written: str | None, *, same_content: bool
     ) -> str:
         """Return the patient of a slide that the cohort has. Without `same_content`, only its name is known."""
-        patient, unstated = known["patient"], known["patient"] == from_name(known["slide"])["patient"]
+        patient = known["patient"]
+        unstated = known["patient"] == from_name(known["slide"])["patient"]
         if self._replace:
             return self.given(slide, listed, written) or patient
         claimed = self.given(slide, listed) if listed else written
@@ -105,7 +108,8 @@ class Patients:
         confused = bool(self.ambiguous(identifiers))
 
         def patient(identifier: str) -> str | None:
-            named, owner = self._by_name.get(identifier), self._by_slide.get(identifier)
+            named = self._by_name.get(identifier)
+            owner = self._by_slide.get(identifier)
             if keyed_by == "either":
                 return None if confused and named != owner else self.find(identifier)
             meant, other = (named, owner) if keyed_by == "patient" else (owner, named)
@@ -119,10 +123,12 @@ class Patients:
 
     def keyed_by(self, header: str, identifiers: Iterable[str]) -> KeyedBy:
         """Return what a column names, going by its header or else by which of the cohort's names it holds."""
-        patients, slides = bool(_PATIENT_HEADER.search(header)), bool(_SLIDE_HEADER.search(header))
+        patients = bool(_PATIENT_HEADER.search(header))
+        slides = bool(_SLIDE_HEADER.search(header))
         if patients == slides and not self.ambiguous(distinct := set(identifiers)):
             named, owned = (set(filter(names.get, distinct)) for names in (self._by_name, self._by_slide))
-            patients, slides = named > owned, owned > named
+            patients = named > owned
+            slides = owned > named
         return "either" if patients == slides else "patient" if patients else "slide"
 
     def ambiguous(self, identifiers: Iterable[str]) -> list[str]:
@@ -140,9 +146,7 @@ class Lookup:
 
     def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
         self._exact = dict(pairs)
-        self._alike: dict[str, set[str]] = {}
-        for name, value in self._exact.items():
-            self._alike.setdefault(_spelling(name), set()).add(value)
+        self._alike = grouped((_spelling(name), value) for name, value in self._exact.items())
 
     def get(self, name: str) -> str | None:
         """Return a name's value, or None if the name is unknown or could mean several."""
@@ -150,13 +154,14 @@ class Lookup:
             return self._exact[name]
         if (stem := _without_extension(name)) in self._exact:
             return self._exact[stem]
-        values = self._alike.get(_spelling(name), set())
+        values = set(self._alike.get(_spelling(name), ()))
         return min(values) if len(values) == 1 else None
 
 
 def _without_extension(name: str) -> str:
+    """Apply `slide_name` to a cell only if it has an extension: `1234/21` is a case number, and no path."""
     stem = slide_name(name.replace("\\", "/"))
-    return name if name.endswith(stem) else stem  # with no extension, `1234/21` is a case number and no path
+    return name if name.endswith(stem) else stem
 
 
 def _spelling(name: str) -> str:

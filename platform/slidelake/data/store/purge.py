@@ -54,8 +54,8 @@ def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _texts(member)
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts(part)
 
 
 def erase(store: Store, selection: Selection) -> None:
@@ -97,8 +97,7 @@ def _delete_unfinished_runs(store: Store) -> None:
     finished = runs.read_runs(store)
     used = {fit for run in finished for fit in run.record["fits"]}
     runs.delete_keys(store["fits"], "fit", runs.finished_fits(store) - used)
-    listed = store["predictions"].read(["run"])["run"].unique().to_pylist()
-    runs.delete_keys(store["predictions"], "run", set(listed) - {run.id for run in finished})
+    runs.delete_keys(store["predictions"], "run", store["predictions"].distinct("run") - {run.id for run in finished})
 
 
 def _delete_uncommitted(table: Table, dataset: lance.LanceDataset, is_erased: _IsErased) -> None:

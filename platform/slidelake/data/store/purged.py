@@ -66,11 +66,8 @@ class Purged:
     def report(self, count: int, noun: str) -> None:
         """Warn that so many rows or slides were skipped, if any were."""
         if count:
-            log.warning(
-                "Skipped %s of what was purged from %s. To take it in again, run `slidelake readmit` first.",
-                counted(count, noun),
-                self._cohort,
-            )
+            remedy = "To take it in again, run `slidelake readmit` first"
+            log.warning("Skipped %s of what was purged from %s. %s.", counted(count, noun), self._cohort, remedy)
 
 
 def record_purge(store: Store, cohort: str, names: Mapping[Name, Collection[Name]]) -> None:

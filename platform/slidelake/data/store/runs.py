@@ -18,7 +18,8 @@ from slidelake.data.store.store import Store
 from slidelake.data.store.table import Table
 from slidelake.errors import unknown
 
-SCORING, FIRST_SCORING = "ranked within folds", "pooled over folds"
+SCORING = "ranked within folds"
+FIRST_SCORING = "pooled over folds"
 """These say how a run's metrics were taken. The first release's runs do not record it."""
 
 
@@ -36,14 +37,14 @@ class Run:
 
 def read_runs(store: Store, study: str | None = None) -> list[Run]:
     """Read the runs of one study, or of all, oldest first."""
-    rows = store["runs"].read(where=None if study is None else pc.field("study") == study).sort_by("time")
-    return [Run(it["run"], it["study"], it["time"], it["key"], json.loads(it["record"])) for it in rows.to_pylist()]
+    rows = store["runs"].read(where=None if study is None else pc.field("study") == study).sort_by("time").to_pylist()
+    return [Run(row["run"], row["study"], row["time"], row["key"], json.loads(row["record"])) for row in rows]
 
 
 def latest_run(store: Store, study: str) -> Run:
     """Read a study's latest run, which must exist."""
     if not (runs := read_runs(store, study)):
-        raise unknown("finished study", study, store["runs"].read(["study"])["study"].unique().to_pylist())
+        raise unknown("finished study", study, store["runs"].distinct("study"))
     return runs[-1]
 
 
@@ -51,19 +52,13 @@ def commit_run(store: Store, run: Run, predictions: pa.Table, metrics: pa.Table)
     """Store a run's results and then the run itself, which makes them visible."""
     store["predictions"].append(predictions)
     store["metrics"].append(metrics)
-    row = {
-        "run": run.id,
-        "study": run.study,
-        "time": run.time,
-        "key": run.key,
-        "record": json.dumps(run.record),
-    }
+    row = {"run": run.id, "study": run.study, "time": run.time, "key": run.key, "record": json.dumps(run.record)}
     store["runs"].append(store["runs"].rows([row]))
 
 
 def finished_fits(store: Store) -> set[str]:
     """Return the keys of all the stored fits."""
-    return set(store["fits"].read(["fit"])["fit"].to_pylist())
+    return store["fits"].distinct("fit")
 
 
 def read_fits(store: Store, keys: Collection[str], columns: list[str]) -> dict[str, dict[str, Any]]:
@@ -74,7 +69,8 @@ def read_fits(store: Store, keys: Collection[str], columns: list[str]) -> dict[s
 
 def delete_runs(store: Store, runs: Collection[Run]) -> None:
     """Delete runs with their results, snapshots and patch scores, and the fits that no other run uses."""
-    ids, every = {run.id for run in runs}, read_runs(store)
+    ids = {run.id for run in runs}
+    every = read_runs(store)
     kept = [run for run in every if run.id not in ids]
     for run in every:
         if run.id in ids:
@@ -89,25 +85,24 @@ def delete_runs(store: Store, runs: Collection[Run]) -> None:
 
 def scored_studies(store: Store) -> set[str]:
     """Return the studies that have patch scores. A model from another lake leaves those, but no run."""
-    return set(store["patch_scores"].read(["study"])["study"].to_pylist())
+    return store["patch_scores"].distinct("study")
 
 
 def delete_patch_scores(store: Store, study: str, *, before: datetime.datetime | None = None) -> None:
     """Delete a study's patch scores, or only those from before a time."""
-    if (dataset := store["patch_scores"].open()) is not None:
-        own = pc.field("study") == study
-        dataset.delete(own if before is None else own & (pc.field("time") < before))
+    own = pc.field("study") == study
+    store["patch_scores"].delete(own if before is None else own & (pc.field("time") < before))
 
 
 def delete_keys(table: Table, column: str, keys: Iterable[str | int]) -> None:
-    """Delete rows by one of our digests. Never name a patient here: Lance keeps the condition on disk."""
-    if (listed := ", ".join(map(repr, keys))) and (dataset := table.open()) is not None:
-        dataset.delete(f"{column} IN ({listed})")
+    """Delete the rows that have one of these digests in a column."""
+    if listed := ", ".join(map(repr, keys)):
+        table.delete(f"{column} IN ({listed})")
 
 
 def stored_clusterings(store: Store) -> set[str]:
     """Return the keys of the stored clusterings. Each is a digest of the patches that it was made from."""
-    return set(store["clusters"].read(["clustering"])["clustering"].to_pylist())
+    return store["clusters"].distinct("clustering")
 
 
 def write_clusters(store: Store, slides: Iterable[Mapping[str, Any]]) -> None:

@@ -2,8 +2,12 @@
 
 import pyarrow as pa
 
-_TEXT, _INT, _LONG, _REAL = pa.string(), pa.int32(), pa.int64(), pa.float64()
-_BYTES, _TIME = pa.large_binary(), pa.timestamp("us", "UTC")
+_TEXT = pa.string()
+_INT = pa.int32()
+_LONG = pa.int64()
+_REAL = pa.float64()
+_BYTES = pa.large_binary()
+_TIME = pa.timestamp("us", "UTC")
 _PATIENT = {"cohort": _TEXT, "patient": _TEXT}
 _SLIDE = _PATIENT | {"slide": _TEXT}
 
@@ -47,7 +51,7 @@ PATCH_SCORES = pa.schema(
 )
 
 USER_TABLES = "sheets"
-"""The name on disk of the Lance table that holds users' own tables."""
+"""This is the name on disk of the Lance table that holds users' own tables."""
 
 TABLES = {
     "slides": SLIDES,
@@ -65,7 +69,7 @@ TABLES = {
 }
 
 FIRST_FILTER = 1
-"""The `filter_version` of the first release's tissue filter, which stored none."""
+"""This is the `filter_version` of the first release's tissue filter, which stored none."""
 SLIDE_QUALITY = pa.schema(
     {"filter_version": _INT, "tissue_mm2": _REAL, "ink_mm2": _REAL, "blur": _REAL}
     | {"red": _INT, "green": _INT, "blue": _INT}
@@ -76,6 +80,19 @@ PATCHES = pa.schema(
     | {"x_um": pa.float32(), "y_um": pa.float32(), "tissue": pa.float32(), "sharpness": pa.float32()}
     | {"revision": _LONG, "patches": _INT, "unreadable": _INT, "background": _INT}
     | {field.name: field.type for field in SLIDE_QUALITY}
+)
+
+# These two are not stored, but computed for SQL.
+EMBEDDED_RELATION = pa.schema(
+    _SLIDE
+    | {"extractor": _TEXT, "patches": _LONG, "unreadable": _LONG, "background": _LONG, "revision": _LONG}
+    | {field.name: field.type for field in SLIDE_QUALITY}
+)
+EXTRACTORS_RELATION = pa.schema(
+    {"extractor": _TEXT, "encoder": _TEXT, "dim": _LONG, "imported": pa.bool_(), "mpp": _REAL, "patch_px": _LONG}
+    | {"overlap": _REAL, "tissue": _TEXT, "min_tissue": _REAL, "min_region_mm2": _REAL, "max_hole_mm2": _REAL}
+    | {"min_edges": _REAL, "brightness": pa.bool_(), "stain": _TEXT, "precision": _TEXT, "weights_digest": _TEXT}
+    | {"patch_um": _REAL, "relation": _TEXT, "icc": pa.bool_()}
 )
 
 

@@ -67,7 +67,7 @@ def nearest_patches(
     if among is not None:
         wanted = [contents.current[key] for key in among if key in contents.current]
         where = f"revision IN ({revisions(wanted)})" if wanted else "revision < 0"
-        query["use_index"] = sum(it.patches for it in wanted) >= _FEWEST_INDEXED
+        query["use_index"] = sum(candidate.patches for candidate in wanted) >= _FEWEST_INDEXED
     elif contents.stale:
         where = f"revision NOT IN ({revisions(contents.stale.values())})"
     search = functools.partial(

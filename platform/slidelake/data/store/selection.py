@@ -60,11 +60,9 @@ def _of_patients(tables: Iterable[StoredTable]) -> list[StoredTable]:
 
 
 def _traces(store: Store) -> list[SlideState]:
-    derived = [
-        state
-        for table in ("failures", "clusters", "patch_scores")
-        for state in history.slide_states(store[table].read(["cohort", "patient", "slide", "revision"]))
-    ]
+    derived = []
+    for table in ("failures", "clusters", "patch_scores"):
+        derived += history.slide_states(store[table].read(["cohort", "patient", "slide", "revision"]))
     return derived + history.slides_in_any_version(store)
 
 
@@ -73,7 +71,8 @@ class CohortHistory:
 
     def __init__(self, store: Store, cohort: str, *, every_trace: bool = False) -> None:
         """Read the history. `every_trace` also searches old versions and derived tables, which is slow."""
-        self._store, self.cohort = store, cohort
+        self._store = store
+        self.cohort = cohort
         self.current = self._own(history.current_slides(store))
         stale = (
             entry for extractor in store.extractors().values() for entry in store.contents(extractor).stale.values()
@@ -111,8 +110,7 @@ class CohortHistory:
 
     @functools.cached_property
     def _label_tables(self) -> list[StoredTable]:
-        tables = read_identifiers(self._store)
-        return [table for table in tables if table.cohort == self.cohort]
+        return [table for table in read_identifiers(self._store) if table.cohort == self.cohort]
 
     @functools.cached_property
     def _label_tables_in_any_version(self) -> list[StoredTable]:

@@ -18,7 +18,9 @@ _Content = tuple[int, int]
 """A fragment's id and row count identify its content, because fragments only ever lose rows."""
 
 _FIRST_ROW = ["cohort", "patient", "slide", "extractor", "revision", "unreadable", "background", "patches"]
-_ONLY_SLIDE, _QUALITY, _CHECKSUMS = "slidelake_slide", "slidelake_quality", "slidelake_crc32"
+_ONLY_SLIDE = "slidelake_slide"
+_QUALITY = "slidelake_quality"
+_CHECKSUMS = "slidelake_crc32"
 _NOTE = re.compile(rb"\[%s, %s, %s(?=, )" % ((rb'"(?:[ !#-\[\]-~]|\\["\\bfnrt]|\\u[0-9a-f]{4})*"',) * 3))
 
 
@@ -62,12 +64,13 @@ class SlideIndex:
         """Return the index of another version, reading only the fragments that differ."""
         if dataset.version == self.version:
             return self
-        present = {(it.fragment_id, it.count_rows()): it for it in dataset.get_fragments()}
-        slides, fragments = self.slides.copy(), self.fragments.copy()
+        present = {(fragment.fragment_id, fragment.count_rows()): fragment for fragment in dataset.get_fragments()}
+        slides = self.slides.copy()
+        fragments = self.fragments.copy()
         for gone in self.fragments.keys() - present.keys():
             for entry in fragments.pop(gone):
                 slides.pop(entry.key, None)
-        added = _read(dataset, {content: it for content, it in present.items() if content not in fragments})
+        added = _read(dataset, {content: present[content] for content in present if content not in fragments})
         slides.update((entry.key, entry) for entries in added.values() for entry in entries)
         return SlideIndex(dataset.version, slides, fragments | added)
 

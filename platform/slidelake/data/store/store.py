@@ -83,7 +83,8 @@ class Store:
     """The tables of the lake at `root`, by name. With a `snapshot`, they are as they were then, and read-only."""
 
     def __init__(self, root: str, snapshot: Snapshot | None = None) -> None:
-        self.root, self._snapshot = root, snapshot
+        self.root = root
+        self._snapshot = snapshot
         self._tables = {name: Table(root, name, schema, self._version(name)) for name, schema in schemas.TABLES.items()}
         self._vectors: dict[tuple[str, int], VectorTable] = {}
         self._contents: dict[str, tuple[object, Contents]] = {}
@@ -123,9 +124,10 @@ class Store:
         """Return all the extractors, by name."""
         dataset = self["extractors"].open()
         if dataset is not None and dataset.version != self._extractors[0]:
-            held = [it for it in _extractors(dataset.to_table()) if self._version(it.table) != 0]
+            stored = _extractors(dataset.to_table())
+            held = {extractor.name: extractor for extractor in stored if self._version(extractor.table) != 0}
             self._vectors = {}  # a name may have been removed and given anew, to a new table
-            self._extractors = dataset.version, {extractor.name: extractor for extractor in held}
+            self._extractors = dataset.version, held
         return self._extractors[1].copy()
 
     def extractor(self, name: str) -> StoredExtractor:
@@ -163,8 +165,9 @@ class Store:
     def contents(self, extractor: StoredExtractor) -> Contents:
         """Return an extractor's stored slides, divided by whether they still match `slides`."""
         table = self.vectors(extractor)
-        dataset, catalogue = table.create(), self["slides"].open()
-        versions = table, dataset.version, catalogue is not None and catalogue.version
+        dataset = table.create()
+        slide_table = self["slides"].open()
+        versions = table, dataset.version, slide_table is not None and slide_table.version
         if extractor.name not in self._contents or self._contents[extractor.name][0] != versions:
             columns = self["slides"].read(["cohort", "slide", "patient", "revision"]).to_pydict().values()
             slides = {(cohort, slide): tuple(rest) for cohort, slide, *rest in zip(*columns, strict=True)}
@@ -221,7 +224,8 @@ class Store:
 
     def release(self, unwanted: Iterable[Snapshot] | None = None, *, but: Iterable[Snapshot] = ()) -> None:
         """Untag the `unwanted` snapshots or, by default, all of them, except those in `but`."""
-        chosen, kept = None if unwanted is None else set(map(_tag, unwanted)), set(map(_tag, but))
+        chosen = None if unwanted is None else set(map(_tag, unwanted))
+        kept = set(map(_tag, but))
         for table in self.tables():
             if (dataset := table.open()) is not None:
                 for tag in dataset.tags.list().keys() - kept:
@@ -243,9 +247,8 @@ def describe_unlisted(uri: str) -> str:
 
 def differences(old: StoredExtractor, new: StoredExtractor) -> list[str]:
     """List how two extractors differ in the way that they make vectors, whatever their names."""
-    before, after = (
-        json.loads(json.dumps({"dim": it.dim, "imported": it.imported, **it.record["method"]})) for it in (old, new)
-    )
+    before = json.loads(json.dumps({"dim": old.dim, "imported": old.imported, **old.record["method"]}))
+    after = json.loads(json.dumps({"dim": new.dim, "imported": new.imported, **new.record["method"]}))
     keys = ["imported"] if old.imported != new.imported else before | after
     return [f"{key} is {before.get(key)}, not {after.get(key)}" for key in keys if before.get(key) != after.get(key)]
 

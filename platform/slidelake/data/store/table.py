@@ -121,6 +121,15 @@ class Table:
             for version in dataset.versions():
                 yield self._read(dataset.checkout_version(version["version"]), columns)
 
+    def distinct(self, column: str) -> set[Any]:
+        """Read the different values in a column."""
+        return set(self.read([column])[column].to_pylist())
+
+    def delete(self, where: str | pc.Expression) -> None:
+        """Delete rows. Lance keeps the condition on disk, so it must never name a patient."""
+        if (dataset := self.open()) is not None:
+            dataset.delete(where)
+
     def rows(self, values: Iterable[Mapping[str, Any]]) -> pa.Table:
         """Return dictionaries as rows with this table's columns. Nothing is stored."""
         return pa.Table.from_pylist(list(values), schema=self.schema)

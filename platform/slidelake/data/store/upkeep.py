@@ -70,9 +70,10 @@ def repack(contents: Contents, *, index: bool = False) -> None:
     """Rewrite the fragments that have lost rows and, if there are several, the small ones. Renew any index."""
     indexed = contents.dataset.has_index
     fragments = contents.dataset.get_fragments()
-    holed = {it.fragment_id for it in fragments if it.num_deletions}
-    small = {it.fragment_id for it in fragments if 2 * contents.table.dim * it.physical_rows < FRAGMENT_BYTES / 4}
-    chosen = holed | small if len(holed | small) > 1 else holed
+    full_rows = FRAGMENT_BYTES / (2 * contents.table.dim)
+    trimmed = {fragment.fragment_id for fragment in fragments if fragment.num_deletions}
+    small = {fragment.fragment_id for fragment in fragments if fragment.physical_rows < full_rows / 4}
+    chosen = trimmed | small if len(trimmed | small) > 1 else trimmed
     entries = [entry for entry in (contents.current | contents.stale).values() if entry.fragment in chosen]
     contents.table.rewrite(contents.dataset, sorted(entries, key=lambda entry: (entry.fragment, entry.start)))
     if index or (indexed and lacks_rows(contents.table)):
@@ -84,8 +85,8 @@ def forget_versions(table: Table, grace: datetime.timedelta) -> None:
     if (dataset := table.open()) is None:
         return
     cutoff = datetime.datetime.now() - grace
-    settled = [version["version"] for version in dataset.versions() if version["timestamp"] <= cutoff]
-    if superseded := sorted(settled)[:-1]:
+    old = [version["version"] for version in dataset.versions() if version["timestamp"] <= cutoff]
+    if superseded := sorted(old)[:-1]:
         dataset.cleanup_old_versions(versions=superseded, error_if_tagged_old_versions=False)
 
 

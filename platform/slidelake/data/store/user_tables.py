@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from slidelake._util.iteration import grouped
 from slidelake.data.store.identity import KeyedBy, Patients
 from slidelake.data.store.schemas import USER_TABLES
 from slidelake.data.store.store import Store
@@ -51,12 +52,8 @@ def encode(table: StoredTable) -> dict[str, Any]:
     notes = json.dumps({name: getattr(table, name) for name in _NOTES})
     sink = pa.BufferOutputStream()
     pq.write_table(table.rows.replace_schema_metadata({_NOTES_KEY: notes}), sink, write_statistics=False)
-    return {
-        "cohort": table.cohort,
-        "kind": table.kind,
-        "source": table.source,
-        "parquet": sink.getvalue().to_pybytes(),
-    }
+    parquet = sink.getvalue().to_pybytes()
+    return {"cohort": table.cohort, "kind": table.kind, "source": table.source, "parquet": parquet}
 
 
 def read_user_tables(store: Store, kind: Kind, columns: Callable[[str], bool] | None = None) -> list[StoredTable]:
@@ -102,10 +99,8 @@ def row_patients(table: StoredTable, patients: Patients) -> list[str | None]:
 
 def patients_by_cohort(store: Store) -> dict[str, Patients]:
     """Return the patients of each cohort that has slides."""
-    slides: dict[str, list[dict[str, Any]]] = {}
-    for slide in store["slides"].read(["cohort", "patient", "slide"]).to_pylist():
-        slides.setdefault(slide["cohort"], []).append(slide)
-    return {cohort: Patients(rows) for cohort, rows in slides.items()}
+    rows = store["slides"].read(["cohort", "patient", "slide"]).to_pylist()
+    return {cohort: Patients(slides) for cohort, slides in grouped((row["cohort"], row) for row in rows).items()}
 
 
 def labelled_patients(store: Store) -> set[tuple[str, str]]:

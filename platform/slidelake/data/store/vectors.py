@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from lance.fragment import FragmentMetadata, write_fragments
 
+from slidelake._util.iteration import grouped
 from slidelake.data.store import schemas
 from slidelake.data.store.slide_index import Entry, SlideIndex, SlideKey, fragment_notes, is_intact
 from slidelake.data.store.table import Table
@@ -24,7 +25,7 @@ FRAGMENT_BYTES = 256 << 20
 """Small slides are gathered into fragments of about this size."""
 
 # Lance merges concurrent commits that touch different fragments. Each of ours claims to remove this
-# fragment, which never exists, so any two conflict and the loser looks at the ledger again.
+# fragment, which never exists, so any two conflict and the loser looks at the slide index again.
 _EVERY_COMMIT = 2**32 - 2
 
 
@@ -47,7 +48,8 @@ def slide_rows(
 ) -> pa.Table:
     """Return a slide's rows. `pixels` and `microns` are its patches' corners; `constants` fill other columns."""
     count, dim = vectors.shape
-    schema, constants = schemas.embeddings(dim), constants | {"patches": count}
+    schema = schemas.embeddings(dim)
+    constants = constants | {"patches": count}
     columns = {
         "patch": pa.array(np.arange(count, dtype=np.int32)),
         "embedding": pa.FixedSizeListArray.from_arrays(pa.array(vectors.ravel(), pa.float16()), dim),
@@ -82,14 +84,14 @@ class VectorTable(Table):
     def __init__(self, root: str, name: str, dim: int, version: int | None = None) -> None:
         super().__init__(root, name, schemas.embeddings(dim), version)
         self.dim = dim
-        self._ledger = SlideIndex()
+        self._index = SlideIndex()
 
     def __reduce__(self) -> tuple[type, tuple[str, str, int, int | None]]:
         return VectorTable, (self.root, self.name, self.dim, self._version)
 
     def slide_index(self, dataset: lance.LanceDataset) -> dict[SlideKey, Entry]:
         """Return the slides in a version of this table."""
-        slide_index = self._ledger = self.reading(lambda: self._ledger.at(dataset))
+        slide_index = self._index = self.reading(lambda: self._index.at(dataset))
         return slide_index.slides
 
     def slide(self, dataset: lance.LanceDataset, entry: Entry, columns: Sequence[str] | None = None) -> pa.Table:
@@ -127,7 +129,8 @@ class VectorTable(Table):
             replaced = [slide_index[key] for key in {*keys, *drop} if key in slide_index]
             if not (added or replaced) or not only_if(slide_index):
                 return None
-            trimmed = {number: _without(dataset, entries) for number, entries in _by_fragment(replaced).items()}
+            by_fragment = grouped((entry.fragment, entry) for entry in replaced)
+            trimmed = {number: _without(dataset, entries) for number, entries in by_fragment.items()}
             return lance.LanceOperation.Update(
                 removed_fragment_ids=[_EVERY_COMMIT, *(n for n, rest in trimmed.items() if rest is None)],
                 updated_fragments=[rest for rest in trimmed.values() if rest is not None],
@@ -161,20 +164,14 @@ def gather(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
         group.append(item)
         if (filled := filled + size(item)) >= FRAGMENT_BYTES:
             yield group
-            group, filled = [], 0
+            group = []
+            filled = 0
     if group:
         yield group
 
 
 def _unmoved(entry: Entry, slide_index: dict[SlideKey, Entry]) -> bool:
     return entry.key in slide_index and slide_index[entry.key].fragment == entry.fragment
-
-
-def _by_fragment(entries: Iterable[Entry]) -> dict[int, list[Entry]]:
-    grouped: dict[int, list[Entry]] = {}
-    for entry in entries:
-        grouped.setdefault(entry.fragment, []).append(entry)
-    return grouped
 
 
 def _without(dataset: lance.LanceDataset, entries: list[Entry]) -> FragmentMetadata | None:

@@ -39,19 +39,20 @@ def read_cells(path: Path, sheet: str | None, encoding: str | None) -> Cells:
     if path.suffix.lower() in EXCEL_SUFFIXES:
         from slidelake.data.tables.workbook import read_worksheet
 
-        worksheet = read_worksheet(path, sheet)
-        lines, numeric, padded = worksheet.rows, worksheet.numeric, worksheet.padded
+        lines, numeric, padded = read_worksheet(path, sheet)
     else:
         from slidelake.data.tables.delimited import text_rows
 
-        lines, numeric, padded = text_rows(path, encoding), set(), set()
+        lines = text_rows(path, encoding)
+        numeric = set()
+        padded = set()
     rows = _filled(lines, path)
     sample = list(itertools.islice(rows, _SAMPLED_ROWS))
     if len(sample) < 2:
         raise InputError(f"{path} has no rows below a header. Check that it is the right file.")
-    at = _find_header([row for _, row in sample])
-    header = sample[at][1]
-    columns = _transpose(_body(itertools.chain(sample[at + 1 :], rows), header, path), len(header))
+    index = _find_header([row for _, row in sample])
+    header = sample[index][1]
+    columns = _transpose(_body(itertools.chain(sample[index + 1 :], rows), header, path), len(header))
     return Cells([header[0].lstrip("# "), *header[1:]], columns, numeric, padded)
 
 
@@ -96,15 +97,15 @@ def _transpose(rows: Iterable[Row], width: int) -> list[pa.Array]:
 def _find_header(rows: list[Row]) -> int:
     """Find the first row that is as wide as the data, which titles and notes above it are not."""
     width = statistics.median_high(_reach(row) for row in rows)
-    wide = [at for at, row in enumerate(rows) if _reach(row) >= width and sum(map(bool, row)) > width / 2]
-    first = next((at for at in wide if not _is_comment(rows[at])), 0)
+    wide = [index for index, row in enumerate(rows) if _reach(row) >= width and sum(map(bool, row)) > width / 2]
+    first = next((index for index in wide if not _is_comment(rows[index])), 0)
     # cBioPortal puts `#` rows above its header, and other tools put the `#` on the header itself.
     holds_data = sum(cell[:1].isdigit() for cell in rows[first]) >= max(1, width / 3)
     return first - 1 if first - 1 in wide and holds_data else first
 
 
 def _reach(row: Row) -> int:
-    return next((at for at in range(len(row), 0, -1) if row[at - 1]), 0)
+    return next((index for index in range(len(row), 0, -1) if row[index - 1]), 0)
 
 
 def _is_comment(row: Row) -> bool:

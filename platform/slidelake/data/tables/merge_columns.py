@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from slidelake._util.iteration import grouped
 from slidelake.data.tables.values import has_signs, is_only_dashes
 
 
@@ -89,7 +90,8 @@ def merge(parts: Sequence[Part], type: pa.DataType, patient_count: int) -> Merge
     present = np.flatnonzero(values.is_valid())
     overruling = np.array([part.overrules for part in parts])[tables[present]]
     stands = overruling | ~np.isin(patients[present], patients[present[overruling]])
-    rows, beaten = present[stands], present[~stands]
+    rows = present[stands]
+    beaten = present[~stands]
     chosen = np.full(patient_count, -1)
     having, first = np.unique(patients[rows], return_index=True)
     chosen[having] = rows[first]
@@ -99,9 +101,7 @@ def merge(parts: Sequence[Part], type: pa.DataType, patient_count: int) -> Merge
     meanings = _meanings(values)
     differs = meanings != meanings[chosen[patients]]
     disputed = patients[rows[differs[rows]]]
-    rivals: dict[int, list[int]] = {}
-    for row in rows[np.isin(patients[rows], disputed)].tolist():
-        rivals.setdefault(int(patients[row]), []).append(row)
+    rivals = grouped((int(patients[row]), row) for row in rows[np.isin(patients[rows], disputed)].tolist())
     disputes = {
         patient: Dispute(
             rows=list({meanings[row]: row for row in reversed(own)}.values()),
@@ -134,9 +134,8 @@ def _meanings(values: pa.Array) -> np.ndarray:
     if values.type != pa.string():
         return numbers
     known: dict[str, int] = {}
-    return np.array([known.setdefault(comparable(text), len(known)) for text in encoded.dictionary.to_pylist()])[
-        numbers
-    ]
+    shared = [known.setdefault(comparable(text), len(known)) for text in encoded.dictionary.to_pylist()]
+    return np.array(shared)[numbers]
 
 
 def _respelled(columns: list[pa.Array]) -> list[pa.Array]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,25 +21,6 @@ Marks = dict[str, values.Mark | None]
 _REPORTED_DOUBTS = 20
 
 
-class Texts(Mapping[str, list[str | None]]):
-    """Each column as it was written, for those that turn out to be identifiers. A list is made at each look-up."""
-
-    def __init__(self, cells: dict[str, pa.Array]) -> None:
-        self._cells = cells
-
-    def __getitem__(self, name: str) -> list[str | None]:
-        cells = self._cells[name]
-        if cells.type != pa.string():
-            cells = pa.array(map(_as_text, cells.to_pylist()), pa.string())
-        return as_identifiers(cells)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._cells)
-
-    def __len__(self) -> int:
-        return len(self._cells)
-
-
 @dataclass(frozen=True)
 class UserTable:
     """A table that was read from a user's file, with its columns converted to their types."""
@@ -53,9 +34,12 @@ class UserTable:
     marks: Marks
     """For each column that was read from text, this is the decimal mark that the file suggests."""
 
-    @property
-    def texts(self) -> Texts:
-        return Texts(self.cells)
+    def texts(self, name: str) -> list[str | None]:
+        """Return a column as it was written, for one that turns out to hold identifiers."""
+        cells = self.cells[name]
+        if cells.type != pa.string():
+            cells = pa.array(map(_as_text, cells.to_pylist()), pa.string())
+        return as_identifiers(cells)
 
     def find(self, *names: str) -> str | None:
         """Return the column with the first of these names that the table has, in any case and spacing."""
@@ -152,26 +136,28 @@ def _as_text(cell: object) -> str:
 def _from_cells(path: Path, sheet: str | None, encoding: str | None) -> UserTable:
     read = read_cells(path, sheet, encoding)
     present = [without_missing(column) for column in read.columns]
-    for at in read.padded:
-        if at < len(present) and not pc.ascii_is_decimal(present[at]).false_count:
-            present[at] = pc.replace_substring_regex(present[at], r"^0+(\d)", r"\1")
-    used = [at for at, name in enumerate(read.header) if name or present[at].null_count < len(present[at])]
-    names = _unique([" ".join(read.header[at].split()) or f"column_{at + 1}" for at in used], (), path)
+    for index in read.padded:
+        if index < len(present) and not pc.ascii_is_decimal(present[index]).false_count:
+            present[index] = pc.replace_substring_regex(present[index], r"^0+(\d)", r"\1")
+    used = [index for index, name in enumerate(read.header) if name or present[index].null_count < len(present[index])]
+    names = _unique([" ".join(read.header[index].split()) or f"column_{index + 1}" for index in used], (), path)
     # A workbook's true numbers have no decimal mark of their own: they neither show the file's nor follow it.
-    usual = values.usual_mark([present[at] for at in used if at not in read.numeric])
+    usual = values.usual_mark([present[index] for index in used if index not in read.numeric])
     positions = dict(zip(names, used, strict=True))
-    marks = {name: None if at in read.numeric else usual for name, at in positions.items()}
-    columns, doubts = _parse({name: present[at] for name, at in positions.items()}, marks)
-    return UserTable(path, columns, {name: read.columns[at] for name, at in positions.items()}, doubts, marks)
+    marks = {name: None if index in read.numeric else usual for name, index in positions.items()}
+    columns, doubts = _parse({name: present[index] for name, index in positions.items()}, marks)
+    return UserTable(path, columns, {name: read.columns[index] for name, index in positions.items()}, doubts, marks)
 
 
 def _parse(texts: dict[str, pa.Array], marks: Marks) -> tuple[dict[str, pa.Array], dict[str, str]]:
-    columns, doubts = {}, {}
+    columns = {}
+    doubts = {}
     for name, column in texts.items():
         try:
             columns[name] = values.parse(column, marks[name])
         except values.AmbiguousError as doubt:
-            columns[name], doubts[name] = column, str(doubt)
+            columns[name] = column
+            doubts[name] = str(doubt)
     return columns, doubts
 
 
@@ -179,7 +165,8 @@ def _unique(names: Sequence[str], reserved: Collection[str], path: Path) -> list
     """Number the names that are repeated or reserved. SQL ignores case, so this does too."""
     taken = set(reserved)
     repeats = Counter[str]()
-    unique, renamed = [], []
+    unique = []
+    renamed = []
     for name in names:
         free = name
         while free.casefold() in taken:

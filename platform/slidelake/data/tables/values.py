@@ -113,7 +113,8 @@ def _decimal_mark(column: pa.Array, usual: Mark | None) -> Mark | None:
     if not (doubtful := [mark for mark in fits if _contains(open_values, mark).true_count]):
         return possible[0]
 
-    mark, other = doubtful[0], _OTHER[doubtful[0]]  # the mark of a value such as 2.001 or 1,234
+    mark = doubtful[0]  # the mark of a value such as 2.001 or 1,234
+    other = _OTHER[doubtful[0]]
     if doubtful == possible == [mark]:
         return mark
     if doubtful == [mark] and pc.and_not(_contains(column, mark), fits[mark]).true_count:  # as in 1.234,5

@@ -4,8 +4,8 @@ import functools
 import re
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import fastexcel
@@ -21,8 +21,7 @@ _PADDING = re.compile(rf"({_LITERAL})*00(0|{_LITERAL})*")
 """A number format that fills an identifier with zeros, such as `000` or `"P"00-000`."""
 
 
-@dataclass(frozen=True)
-class Worksheet:
+class Worksheet(NamedTuple):
     """The rows of a sheet as text, and what the workbook says of its columns."""
 
     rows: Iterator[list[str]]
@@ -52,7 +51,9 @@ def read_worksheet(path: Path, sheet: str | None) -> Worksheet:
     except fastexcel.FastExcelError as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"{path} is not a readable workbook ({cause}). Save it again, or as CSV.") from None
-    columns, numeric, padded = [], set(), set()
+    columns = []
+    numeric = set()
+    padded = set()
     for column, (texts, numbers, truths) in enumerate(zip(*readings, strict=True)):
         stored = pc.if_else(pc.and_(truths.is_valid(), pc.match_substring_regex(texts, r"\d")), numbers, None)
         columns.append(_exact(texts, stored))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from slidelake._util.threads import ahead
+from slidelake._util.iteration import ahead
 from slidelake.encoders.inference.job import Job, Outcome
 from slidelake.encoders.inference.stain import Colours, fit_colours
 from slidelake.errors import SlideError

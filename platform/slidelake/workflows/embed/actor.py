@@ -18,7 +18,7 @@ import ray
 
 from slidelake._util import remote
 from slidelake._util.console import log
-from slidelake._util.threads import ahead
+from slidelake._util.iteration import ahead
 from slidelake.data.ingest.slide_table import SlideRow
 from slidelake.data.store.vectors import Staged, VectorTable, slide_rows
 from slidelake.encoders.extractor import Extractor

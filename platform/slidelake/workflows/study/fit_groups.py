@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from slidelake._util.iteration import ahead
 from slidelake._util.settings import digest
-from slidelake._util.threads import ahead
 from slidelake.data.sql.bag_rows import Part, PatientKey, read_slides
 from slidelake.data.store.store import Store, StoredExtractor
 from slidelake.models.bag import Patches, join_slides
