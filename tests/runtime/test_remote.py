@@ -205,3 +205,15 @@ def test_failed_reads_are_tried_again_and_never_called_damage(s3, monkeypatch):
                 slidelake.open(uri).check()
             with pytest.raises(OSError, match=f"embeddings_e.lance cannot be read.*{cause}"):
                 slidelake.open(uri).compact()
+
+
+@pytest.mark.cluster
+def test_the_search_index_is_built_and_used_on_s3(s3, monkeypatch):
+    monkeypatch.setattr("slidelake.data.store.search._FEWEST_INDEXED", 100)
+    store = fill("s3://bucket/indexed", {slide: vectors_of(slide, 150, 64) for slide in ("p1_a", "p2_a")})
+    lake = slidelake.open(store.root)
+    scanned = lake.similar("c", "p1_a", 0, extractor="e").select(["slide", "patch"])
+    lake.compact(index=True)
+    assert store.vectors(store.extractor("e")).open().has_index
+    assert lake.similar("c", "p1_a", 0, extractor="e").select(["slide", "patch"]).equals(scanned)
+    assert lake.check() == []
