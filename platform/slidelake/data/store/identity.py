@@ -39,7 +39,7 @@ class Naming:
     """Finds a slide's patient: from a manifest, or else a pattern, the file itself, a barcode or its name."""
 
     def __init__(self, pattern: str | None, *, replace: bool = False, refine: bool = False) -> None:
-        """A pattern reassigns known slides only with `replace` or, if nobody said whose they are, with `refine`."""
+        """Take a pattern. It reassigns known slides with `replace` or, if nobody said whose they are, `refine`."""
         try:
             self._pattern = re.compile(pattern) if pattern else None
         except re.error as error:

@@ -113,7 +113,7 @@ def readmit(store: Store, cohort: str, names: Collection[Name] | None) -> None:
 
 
 def _slide_names(identifier: str) -> set[str]:
-    """A backslash may be part of a slide's name, or of a Windows path."""
+    """Return the slide names that a cell may mean, as a backslash may be part of a name or of a Windows path."""
     return {slide_name(identifier), slide_name(identifier.replace("\\", "/"))}
 
 

@@ -29,7 +29,7 @@ class Table:
     """A Lance table that is created when it is first written to, or one version of it that is only read."""
 
     def __init__(self, root: str, name: str, schema: pa.Schema, version: int | None = None) -> None:
-        """With a `version`, the table is read as it was then. Version 0 is from before it existed."""
+        """Name a table. With a `version`, it is read as it was then; 0 is from before it existed."""
         self.root = remote.resolve(root)
         self.name = name
         self.uri = f"{self.root}/{name}.lance"
