@@ -43,6 +43,19 @@ def test_every_link_and_anchor_exists_and_every_page_is_linked():
     assert set(CHECKOUT.glob("docs/**/*.md")) - linked == set()
 
 
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_guide_to_the_code_names_exist(page):
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (CHECKOUT / page).read_text("utf-8"))
+    roots = [CHECKOUT / "platform" / "slidelake", CHECKOUT]
+    assert names
+    assert [name for name in names if not any((root / name).exists() for root in roots)] == []
+
+
+def test_the_architecture_s_walks_visit_no_file_twice():
+    steps = re.findall(r"^\| \d+ \| `(.+?)` \|", (CHECKOUT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE)
+    assert len(steps) == len(set(steps)) > 0
+
+
 def test_the_python_reference_is_up_to_date():
     is_current = python_reference.PAGE.read_text("utf-8") == python_reference.page_text()
     assert is_current, "Run `python docs/python_reference.py`."
