@@ -92,7 +92,7 @@ def fit_ridge(task, split, features, targets):
     for patients in (split.validation[halves == half] for half in (0, 1)):
         others = split.known[~np.isin(split.groups[split.known], split.groups[patients])]
         outputs[patients] = ridge_path(task, features, encoded, others)[1](features[patients])
-    return Fit(None, split, calibration, outputs, outputs[split.validation], {}), model
+    return Fit("", split, calibration, outputs, outputs[split.validation], {}), model
 
 
 def fit_stopped(task, split, features, targets):
@@ -114,7 +114,7 @@ def fit_stopped(task, split, features, targets):
         impartial[halves == half] = chosen_by(split.validation[halves != half])(
             hidden[split.validation[halves == half]]
         )
-    return Fit(None, split, calibration, model(hidden), impartial, {}), lambda rows: model(np.tanh(rows @ projection))
+    return Fit("", split, calibration, model(hidden), impartial, {}), lambda rows: model(np.tanh(rows @ projection))
 
 
 def true_metrics(task, scored, models, new_patients, sites_in_a_fold):
@@ -123,8 +123,8 @@ def true_metrics(task, scored, models, new_patients, sites_in_a_fold):
     folds = groups // sites_in_a_fold if sites_in_a_fold else np.arange(len(groups)) % len(models)
     rows = [np.flatnonzero(folds % len(models) == number) for number in range(len(models))]
     parts = [
-        task.decode(model(features[own]), member.calibration)
-        for member, model, own in zip(scored.members, models, rows, strict=True)
+        task.decode(model(features[own]), fit.calibration)
+        for fit, model, own in zip(scored.fits, models, rows, strict=True)
     ]
     order = np.concatenate(rows)
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} | {"fold": folds[order]}

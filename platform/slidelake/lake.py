@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from slidelake.workflows.predict.saved_model import Model
     from slidelake.workflows.remove import Names, Removal
     from slidelake.workflows.study.bag_dataset import BagDataset
-    from slidelake.workflows.study.preparation import Forecast
+    from slidelake.workflows.study.run_study import Forecast
 
 AnyPath = str | os.PathLike[str]
 
@@ -665,7 +665,7 @@ class Lake:
         --------
         >>> fits = lake.dry_run("study.yaml").fits
         """
-        from slidelake.workflows.study.preparation import forecast
+        from slidelake.workflows.study.run_study import forecast
         from slidelake.workflows.study.study_file import load_study
 
         return forecast(self._existing, load_study(study))

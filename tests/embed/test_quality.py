@@ -12,7 +12,7 @@ from slidelake.data.sql.session import Session
 from slidelake.data.store.store import Store, StoredExtractor
 from slidelake.errors import InputError, PartlyFailedError
 from slidelake.slides.quality import BLURRED, measure_sharpness
-from slidelake.workflows.study.preparation import resolve_populations
+from slidelake.workflows.study.population import resolve_populations
 from slidelake.workflows.study.study_data import assemble_study_data
 from slidelake.workflows.study.study_file import load_study
 from tests.slides.pictures import tissue

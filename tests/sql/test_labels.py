@@ -182,7 +182,7 @@ def grouped(lake, columns, group_by):
 def test_a_dispute_on_the_tumours_site_does_not_bear_on_groups_by_the_slides_site(lake, tmp_path):
     enter(Store(lake.uri), ["p1_a"], site="north")
     add_labels(lake, tmp_path, "patient,score,site\np1,1,breast\np1,1,axilla\n")
-    assert grouped(lake, "*", "site").own.groups == {("c", "p1"): ["north"]}
+    assert grouped(lake, "*", "site").training.groups == {("c", "p1"): ["north"]}
 
 
 @pytest.mark.parametrize("name", ["Ärztin", "Straße"])
@@ -191,7 +191,7 @@ def test_group_by_takes_a_name_in_any_alphabet(lake, tmp_path, monkeypatch, name
     enter(Store(lake.uri), ["p1_a"])
     add_labels(lake, tmp_path, f"patient,score,{name}\np1,1,x\n")
     for columns in ("cohort, patient", "*", f"cohort, patient, {name}"):
-        assert grouped(lake, columns, name).own.groups == {("c", "p1"): ["x"]}
+        assert grouped(lake, columns, name).training.groups == {("c", "p1"): ["x"]}
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_group_by_takes_a_name_in_any_alphabet(lake, tmp_path, monkeypatch, name
 )
 def test_group_by_takes_the_slides_site_unless_the_query_selects_another(clinic, columns, sites):
     population = grouped(clinic, columns, "site")
-    assert {site for own in population.own.groups.values() for site in own} == {*sites, "east", "west"}
+    assert {site for own in population.training.groups.values() for site in own} == {*sites, "east", "west"}
     assert any("c is grouped by the site of its slides" in note for note in population.notes) == ("north" in sites)
 
 

@@ -72,7 +72,7 @@ def test_patients_with_the_same_content_share_a_fold(lake, folder, caplog):
     for split in described["splits"]:
         sides = {names[number]: side for side in ("train", "validation", "test") for number in split[side]}
         assert all(sides[original] == sides[other] for original, other in pairs)
-    assert "Patients who have a copy of another's slide, and so share a fold: 8" in described["notes"]
+    assert "Copies of slides link 8 training patients. Linked patients share a fold" in described["notes"]
     assert "home-00 = home-08" in caplog.text
 
 
@@ -89,7 +89,9 @@ def test_a_group_cannot_be_in_both_training_and_an_external_set(lake):
         lake.dry_run(study("CASE WHEN patient = 'away-00' THEN 'h 2' ELSE 'elsewhere' END"))
     described = train(lake, study("CASE WHEN patient > 'away-01' THEN 'elsewhere' END")).record["populations"]["s"]
     assert described["rolls"]["away"]["patients"] == 6
-    assert described["notes"] == ["Patients of away who have no hospital to compare with the training patients': 2"]
+    assert described["notes"] == [
+        "No hospital is known for 2 patients of away, so it cannot be compared with the training patients'"
+    ]
 
 
 def test_copies_of_slide_files_are_refused_before_they_are_embedded(lake, tmp_path):

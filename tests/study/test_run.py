@@ -17,7 +17,7 @@ from slidelake.reports.study_page import study_page
 from slidelake.runtime.connection import Resources
 from slidelake.tasks.metrics import bounds
 from slidelake.workflows.study import fit_plan, scoring, trainer
-from slidelake.workflows.study.preparation import resolve_populations
+from slidelake.workflows.study.population import resolve_populations
 from slidelake.workflows.study.run_study import run_study
 from slidelake.workflows.study.study_file import load_study
 from tests.study.cohorts import add_cohort, write_vectors
@@ -78,7 +78,7 @@ def test_selected_follows_inner_validation_fold_by_fold(lake, monkeypatch):
     monkeypatch.setattr(scoring, "score", lambda *given: seen.extend(score(*given)) or seen)
     run(lake, grid=QUICK | {"learning_rate": [1e-6, 0.05]}, task="regression")
     slow, quick, _, selected, _ = seen
-    for chosen, *rivals in zip(selected.members, slow.members, quick.members, strict=True):
+    for chosen, *rivals in zip(selected.fits, slow.fits, quick.fits, strict=True):
         assert chosen.validation == max(it.validation for it in rivals) > min(it.validation for it in rivals)
 
 
@@ -189,7 +189,7 @@ def test_normal_tissue_stays_out_of_bags(lake, tmp_path):
     lake.import_features("home", tmp_path / "new", extractor="a", manifest=tmp_path / "slides.csv")
     after = run(lake)
     assert after.record["fits"] == before.record["fits"] != run(lake, slides="true").record["fits"]
-    assert described(after)["notes"] == ["Slides that are excluded, or fail the `slides` condition: 1"]
+    assert described(after)["notes"] == ["Exclusions and the `slides` condition leave out 1 slide"]
 
 
 def test_groups_stay_in_one_fold(lake):
@@ -224,7 +224,7 @@ def test_populations_with_the_same_classes_have_the_same_positive_one(lake):
     }
     study = load_study(STUDY | {"patients": patients, "task": "classification"})
     populations = resolve_populations(Session(Store(lake.uri)), study)
-    assert [population.own.task.classes[1] for population in populations] == ["high", "high", "a"]
+    assert [population.training.task.classes[1] for population in populations] == ["high", "high", "a"]
 
 
 def test_a_folds_prediction_intervals_come_from_the_other_folds_of_its_seed(lake):
@@ -358,7 +358,7 @@ def test_a_stack_that_exhausts_the_gpu_is_halved(lake, monkeypatch):
 
 def test_patients_whom_the_query_misses_are_mentioned(lake):
     notes = described(run(lake, patients=f"{HOME} AND patient <> 'home-07'"))["notes"]
-    assert notes == ["Patients with slides whom the query does not give: 1"]
+    assert notes == ["The query's result lacks 1 patient with slides"]
 
 
 def test_names_stay_text_in_the_report(lake):

@@ -23,7 +23,9 @@ class BagDataset(Dataset[dict[str, Any]]):
     """An item is a patient's row, with `features` (patches, dim) and, where known, `positions` (patches, 3)."""
 
     def __init__(self, rows: Sequence[Mapping[str, Any]], read: Callable[[int], Patches], bag_size: int | None) -> None:
-        self.rows, self._read, self._bag_size = rows, read, bag_size
+        self.rows = rows
+        self._read = read
+        self._bag_size = bag_size
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -61,6 +63,7 @@ class BagDataset(Dataset[dict[str, Any]]):
 def bag_dataset(
     store: Store, extractor: str, patients: str, *, slides: str, patches: str | None, bag_size: int | None
 ) -> BagDataset:
+    """Return a dataset of the patients whom the query `patients` gives, as the lake is now."""
     if bag_size is not None and bag_size < 1:
         raise InputError("bag_size must be at least 1, or None for whole bags.")
     frozen = Store(store.root, store.snapshot())
@@ -82,7 +85,9 @@ class _BagReader:
     """Reads from a snapshot, which it leases. If that is freed all the same, it finds the slides where they now are."""
 
     def __init__(self, snapshot: Store, extractor: StoredExtractor, bags: list[list[Part]]) -> None:
-        self._store, self._extractor, self._bags = snapshot, extractor, bags
+        self._store = snapshot
+        self._extractor = extractor
+        self._bags = bags
         self._lake = Store(snapshot.root)
         lease(self, [snapshot["slides"], snapshot.vectors(extractor)])
 

@@ -28,29 +28,31 @@ class BagSource:
 
     @property
     def lengths(self) -> list[int]:
+        """The number of patches in each bag."""
         return [sum(part.patches for part in bag) for bag in self.bags]
 
-    def first(self, count: int) -> "BagSource":
-        return replace(self, patients=self.patients[:count], bags=self.bags[:count], targets=self.targets[:count])
-
-    def after(self, count: int) -> "BagSource":
-        return replace(self, patients=self.patients[count:], bags=self.bags[count:], targets=self.targets[count:])
+    def __getitem__(self, rows: slice) -> "BagSource":
+        return replace(self, patients=self.patients[rows], bags=self.bags[rows], targets=self.targets[rows])
 
     def digest(self) -> str:
-        """Of its bags."""
+        """Return a digest of the bags' patches and of how their vectors were made."""
         return digest(self.extractor.record["method"], [[part.identity() for part in bag] for bag in self.bags])
 
     def clustering(self, patient: int, k: int) -> str:
+        """Return the key under which a patient's `k` clusters are stored."""
         parts = [part.identity() for part in self.bags[patient]]
         return digest(self.extractor.name, self.extractor.record["method"], self.patients[patient], k, parts)
 
     def read(self, patients: Sequence[int]) -> Iterator[Patches]:
+        """Read these patients' bags in order, a little ahead of their use."""
         contents = self.snapshot.contents(self.extractor)
-        return map(join_slides, ahead((read_slides(contents, self.bags[it]) for it in patients), depth=2))
+        return map(join_slides, ahead((read_slides(contents, self.bags[patient]) for patient in patients), depth=2))
 
 
 @dataclass(frozen=True)
 class Clustering:
+    """Some patients of one source, whose patches are to be sorted into `k` clusters."""
+
     source: int
     k: int
     patients: list[int]
@@ -60,21 +62,22 @@ class Clustering:
 class External:
     """The external sets' patients. Their outputs are stored apart, so that other sets need no new training."""
 
-    source: int
-    """The one that holds them alone."""
+    source: int  # the source that holds only these patients
     digest: str
     patients: int
 
     def key(self, fit: str) -> str:
+        """Return the key under which a fit's outputs for these patients are stored."""
         return digest(fit, self.digest)
 
 
 @dataclass(frozen=True)
 class FitGroup:
+    """Fits that share a configuration and differ in their split. `source` is a position in the study's sources."""
+
     source: int
     configuration: Configuration
-    splits: dict[str, Split]
-    """By the fit's key."""
+    splits: dict[str, Split]  # by the fit's key
     external: External | None = None
 
     @property
@@ -84,12 +87,14 @@ class FitGroup:
 
     @property
     def stored_keys(self) -> list[str]:
-        """Of their rows in the lake."""
+        """The keys of their rows in the lake's `fits` table."""
         return [*self.splits, *(map(self.external.key, self.splits) if self.external else ())]
 
     @property
     def epochs(self) -> int:
+        """The number of epochs that each fit has still to run, including pretraining."""
         if self.trained:
             return 0
-        optimiser, pretraining = self.configuration.optimiser, self.configuration.pretraining
+        optimiser = self.configuration.optimiser
+        pretraining = self.configuration.pretraining
         return (optimiser.epochs if optimiser else 0) + (pretraining.pretraining_epochs if pretraining else 0)

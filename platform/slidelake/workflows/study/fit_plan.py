@@ -16,7 +16,7 @@ from slidelake.training.configuration import Upsampling
 from slidelake.training.fits import TRAINING_VERSION
 from slidelake.training.splits import Split, Splitter
 from slidelake.workflows.study.fit_groups import BagSource, External, FitGroup
-from slidelake.workflows.study.population import Population, about
+from slidelake.workflows.study.population import Population, about_patients
 from slidelake.workflows.study.study_data import StudyData
 from slidelake.workflows.study.study_file import Study
 
@@ -25,23 +25,24 @@ _DECIDING_CODE = ("models", "tasks", "tasks/metrics", "training", "training/bags
 
 @functools.cache
 def code_version() -> str:
-    """The release, and a digest of the code that decides results. A run of other code is scored again."""
+    """Return the release, with a digest of the code that decides results. A run of other code is scored again."""
     found = hashlib.sha256()
     for folder in _DECIDING_CODE:
-        for file in sorted(resources.files("slidelake").joinpath(folder).iterdir(), key=lambda it: it.name):
+        for file in sorted(resources.files("slidelake").joinpath(folder).iterdir(), key=lambda file: file.name):
             found.update(file.read_bytes() if file.is_file() else b"")
     return f"{__version__}+{found.hexdigest()[:12]}"
 
 
-def plan_splits(study: Study, population: Population, groups: np.ndarray) -> list[Split]:
-    patient_set, splits = population.own, []
-    with about(population.name):
-        splitter = Splitter(
-            patient_set.task.strata(patient_set.matrix()), groups[: len(patient_set.targets)], study.validation_share
-        )
+def plan_splits(study: Study, study_data: StudyData) -> list[Split]:
+    """Split the training patients once for each seed and fold, and once more for each seed's refit."""
+    training = study_data.population.training
+    groups = study_data.links.groups[: len(training.targets)]
+    splits = []
+    with about_patients(study_data.population.name):
+        splitter = Splitter(training.task.strata(training.matrix()), groups, study.validation_share)
         for seed in study.seeds:
             if isinstance(study.split, str):
-                splits += splitter.given([patient_set.given_split[patient] for patient in patient_set.targets], seed)
+                splits += splitter.given([training.given_split[patient] for patient in training.targets], seed)
             elif study.split:
                 splits += splitter.holdout(study.split, seed)
             elif study.folds:
@@ -54,71 +55,68 @@ def plan_splits(study: Study, population: Population, groups: np.ndarray) -> lis
 def plan_study(
     session: Session, study: Study, all_data: list[StudyData]
 ) -> tuple[list[BagSource], list[dict[str, FitGroup]]]:
-    """All the arms' sources, and each arm's fits."""
+    """Return the sources of all the populations, and each population's fits by configuration."""
     sources: list[BagSource] = []
-    fits = []
-    for study_data in all_data:
-        splits = plan_splits(study, study_data.population, study_data.links.groups)
-        fits.append(_plan_fits(study_data, splits, sources, session))
-    return sources, fits
+    plans = [_plan_fits(session, study, study_data, sources) for study_data in all_data]
+    return sources, plans
 
 
-def _plan_fits(
-    study_data: StudyData, splits: list[Split], sources: list[BagSource], session: Session
-) -> dict[str, FitGroup]:
-    """By configuration. A fit's key is a digest of all that decides its weights. The arm's sources join `sources`."""
+def _plan_fits(session: Session, study: Study, study_data: StudyData, sources: list[BagSource]) -> dict[str, FitGroup]:
+    """Plan a population's fits, and add its sources to `sources`. A fit's key digests all that decides its weights."""
+    population = study_data.population
+    splits = plan_splits(study, study_data)
     numbers: dict[str, int] = {}
     external: dict[str, External] = {}
     for extractor, source in study_data.sources.items():
         numbers[extractor] = len(sources)
         sources.append(source)
-        if study_data.population.external:
-            outside = source.after(study_data.training_count)
+        if population.external:
+            outside = source[len(population.training.targets) :]
             external[extractor] = External(len(sources), outside.digest(), len(outside.bags))
             sources.append(outside)
 
     @functools.cache
-    def upsampled(upsampling: Upsampling | None) -> list[tuple[Split, str]]:
-        own = [upsample(session, it, study_data.population, upsampling) for it in splits] if upsampling else splits
-        return [
-            (it, digest(it.seed, it.fold, [part.tolist() for part in (it.train, it.validation, it.extra)]))
-            for it in own
-        ]
+    def with_digests(upsampling: Upsampling | None) -> list[tuple[Split, str]]:
+        upsampled = [_upsample(session, split, population, upsampling) for split in splits] if upsampling else splits
+        return [(split, _split_digest(split)) for split in upsampled]
 
     fits = {}
-    for name, it in study_data.configurations.items():
-        shared = digest(TRAINING_VERSION, study_data.training_digests[it.extractor], it.flat())
-        keyed = {digest(shared, own): split for split, own in upsampled(it.upsampling)}
-        fits[name] = FitGroup(numbers[it.extractor], it, keyed, external.get(it.extractor))
+    for name, configuration in study_data.configurations.items():
+        extractor = configuration.extractor
+        shared = digest(TRAINING_VERSION, study_data.training_digests[extractor], configuration.flat())
+        keyed = {digest(shared, split_digest): split for split, split_digest in with_digests(configuration.upsampling)}
+        fits[name] = FitGroup(numbers[extractor], configuration, keyed, external.get(extractor))
     return fits
 
 
-def label_distribution(
+def _split_digest(split: Split) -> str:
+    return digest(split.seed, split.fold, [part.tolist() for part in (split.train, split.validation, split.extra)])
+
+
+def _target_bins(
     session: Session, split: Split, population: Population, upsampling: Upsampling
 ) -> list[dict[str, Any]]:
-    """Of a fit's training patients. Classes get a bin each."""
-    known = split.train[population.own.task.importance(population.targets[split.train]) > 0]
+    """Sort a fit's training patients into bins by their target. Each class is a bin."""
+    known = split.train[population.training.task.importance(population.targets[split.train]) > 0]
     session.add("training_fold", pa.table({"patient": known, "target": population.targets[known, 0]}))
-    classes = len(getattr(population.own.task, "classes", ()))
+    classes = len(getattr(population.training.task, "classes", ()))
     settings = upsampling.model_dump() | ({"bins": classes} if classes else {})
     return session.table(session.query("label_distribution", patients="FROM training_fold", **settings)).to_pylist()
 
 
-def upsample(session: Session, split: Split, population: Population, upsampling: Upsampling) -> Split:
+def _upsample(session: Session, split: Split, population: Population, upsampling: Upsampling) -> Split:
     random = np.random.default_rng([split.seed, 0 if split.fold is None else 1 + split.fold])
-    bins = label_distribution(session, split, population, upsampling)
-    extra = [random.choice(it["members"], it["added"]) for it in bins if it["added"]]
+    bins = _target_bins(session, split, population, upsampling)
+    extra = [random.choice(row["members"], row["added"]) for row in bins if row["added"]]
     return replace(split, extra=np.concatenate([split.extra, *extra]))
 
 
-def distributions(session: Session, study_data: StudyData, fits: dict[str, FitGroup]) -> list[dict[str, Any]]:
-    """For each kind of upsampling in the grid, the first fit's targets before and after."""
-    firsts = {it.configuration.upsampling: next(iter(it.splits.values())) for it in fits.values()}
-    return [
-        {
-            "settings": kind.model_dump(),
-            "bins": [it | {"members": None} for it in label_distribution(session, split, study_data.population, kind)],
-        }
-        for kind, split in firsts.items()
-        if kind
-    ]
+def distributions(session: Session, population: Population, fits: dict[str, FitGroup]) -> list[dict[str, Any]]:
+    """Count the first fit's targets before and after each kind of upsampling in the grid."""
+    first_splits = {group.configuration.upsampling: next(iter(group.splits.values())) for group in fits.values()}
+    found = []
+    for upsampling, split in first_splits.items():
+        if upsampling:
+            bins = _target_bins(session, split, population, upsampling)
+            found.append({"settings": upsampling.model_dump(), "bins": [row | {"members": None} for row in bins]})
+    return found

@@ -1,6 +1,6 @@
 """Which patients must stay on one side of a split: those who share a name, a slide's content or a group."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,15 +18,15 @@ Fingerprints = dict[PatientKey, dict[str, str]]
 
 @dataclass(frozen=True)
 class Links:
-    groups: np.ndarray
-    """Of the training patients, and then of each external set's."""
-    copies: list[list[PatientKey]]
-    """Each is a set of patients who have the same slide."""
+    """The groups that a population's patients fall into, and what the user should know of them."""
+
+    groups: np.ndarray  # a number for each patient, which counts only within their own set
+    copies: list[list[PatientKey]]  # each is a set of patients who have the same slide
     notes: list[str]
 
 
 def link_patients(study: Study, population: Population, by_extractor: Collection[Fingerprints]) -> Links:
-    """Refuses an external patient who shares a name, a slide or a group with a training patient."""
+    """Group the patients. Refuse an external one who shares a name, a slide or a group with a training patient."""
     fingerprints = {
         patient: {content: slide for found in by_extractor for content, slide in found[patient].items()}
         for patient in population.patients
@@ -34,21 +34,16 @@ def link_patients(study: Study, population: Population, by_extractor: Collection
     _require_other_names(study, population)
     _require_other_slides(population, fingerprints)
     _require_other_groups(study, population)
-    groups = np.concatenate(
-        [_groups(study, patient_set, fingerprints) for patient_set in population.patient_sets.values()]
-    )
+    groups = [_groups(study, patient_set, fingerprints) for patient_set in population.patient_sets.values()]
     copies = _copies(fingerprints)
-    notes = [*_copy_notes(population, copies), *_group_notes(study, population)]
-    return Links(groups, copies, notes)
+    return Links(np.concatenate(groups), copies, list(_notes(study, population, copies)))
 
 
 def _groups(study: Study, patient_set: PatientSet, fingerprints: Fingerprints) -> np.ndarray:
     patients = list(enumerate(patient_set.targets))
     names = [(number, _person(study, patient)) for number, patient in patients]
     slides = [(number, fingerprint) for number, patient in patients for fingerprint in fingerprints[patient]]
-    grouped = [
-        (number, comparable(value)) for number, patient in patients for value in patient_set.groups.get(patient, ())
-    ]
+    grouped = [(number, group) for number, patient in patients for group in _group_names(patient_set, patient)]
     return link(names, slides, grouped, count=len(patients))
 
 
@@ -56,8 +51,12 @@ def _person(study: Study, patient: PatientKey) -> PatientKey | str:
     return patient if study.ids_are_local else patient[1].casefold()
 
 
+def _group_names(patient_set: PatientSet, patient: PatientKey) -> list[str]:
+    return [comparable(value) for value in patient_set.groups.get(patient, ())]
+
+
 def _require_other_names(study: Study, population: Population) -> None:
-    training = {_person(study, patient) for patient in population.own.targets}
+    training = {_person(study, patient) for patient in population.training.targets}
     for split, patient_set in population.external.items():
         if both := [patient[1] for patient in patient_set.targets if _person(study, patient) in training]:
             raise InputError(
@@ -74,7 +73,7 @@ def _require_other_slides(population: Population, fingerprints: Fingerprints) ->
             for content, slide in fingerprints[cohort, patient].items()
         ]
 
-    training = dict(slides(population.own))
+    training = dict(slides(population.training))
     for split, patient_set in population.external.items():
         copies = {slide: training[content] for content, slide in slides(patient_set) if content in training}
         if copies:
@@ -87,11 +86,11 @@ def _require_other_slides(population: Population, fingerprints: Fingerprints) ->
 
 
 def _require_other_groups(study: Study, population: Population) -> None:
-    own = population.own
-    training = {comparable(value) for patient in own.targets for value in own.groups.get(patient, ())}
+    training = population.training
+    taken = {group for patient in training.targets for group in _group_names(training, patient)}
     for split, patient_set in population.external.items():
         shared = [
-            {value for value in patient_set.groups.get(patient, ()) if comparable(value) in training}
+            {value for value in patient_set.groups.get(patient, ()) if comparable(value) in taken}
             for patient in patient_set.targets
         ]
         if values := sorted(set().union(*shared)):
@@ -105,31 +104,21 @@ def _require_other_groups(study: Study, population: Population) -> None:
 
 def _copies(fingerprints: Fingerprints) -> list[list[PatientKey]]:
     owners: dict[str, list[PatientKey]] = {}
-    for patient, own in fingerprints.items():
-        for fingerprint in own:
+    for patient, slides in fingerprints.items():
+        for fingerprint in slides:
             owners.setdefault(fingerprint, []).append(patient)
     return [list(shared) for shared in sorted({tuple(patients) for patients in owners.values() if len(patients) > 1})]
 
 
-def _copy_notes(population: Population, copies: list[list[PatientKey]]) -> list[str]:
+def _notes(study: Study, population: Population, copies: list[list[PatientKey]]) -> Iterator[str]:
     sharing = {patient for patients in copies for patient in patients}
-    training = len(sharing & population.own.targets.keys())
-    counts = {
-        "Patients who have a copy of another's slide, and so share a fold": training,
-        "External patients who have a copy of another's slide": len(sharing) - training,
-    }
-    return [f"{note}: {count:,}" for note, count in counts.items() if count]
-
-
-def _group_notes(study: Study, population: Population) -> list[str]:
-    if not study.group_by:
-        return []
-    counts = {
-        split: len(patient_set.targets.keys() - patient_set.groups.keys())
-        for split, patient_set in population.external.items()
-    }
-    return [
-        f"Patients of {split} who have no {study.group_by} to compare with the training patients': {count:,}"
-        for split, count in counts.items()
-        if count
-    ]
+    if training := len(sharing & population.training.targets.keys()):
+        yield f"Copies of slides link {counted(training, 'training patient')}. Linked patients share a fold"
+    if external := len(sharing) - training:
+        yield f"Copies of slides link {counted(external, 'external patient')}"
+    for split, patient_set in population.external.items():
+        if study.group_by and (ungrouped := len(patient_set.targets.keys() - patient_set.groups.keys())):
+            yield (
+                f"No {study.group_by} is known for {counted(ungrouped, 'patient')} of {split}, "
+                "so it cannot be compared with the training patients'"
+            )

@@ -14,11 +14,12 @@ from slidelake.tracking.server import Server
 
 
 def report_uri(store: Store, study: str) -> str:
+    """Return where a study's report is in the lake."""
     return f"{store.root}/reports/{file_name(study)}.html"
 
 
 def _receipts(store: Store, server: Server) -> str:
-    """Inside the lake's own MLflow folder, so that they go when it does."""
+    """Return the folder of notes on what was logged. It is inside the lake's MLflow folder, and so goes with it."""
     return f"{server.folder or f'{store.root}/reports'}/.logged"
 
 
@@ -68,5 +69,6 @@ def retract(store: Store, runs: list[Run]) -> None:
     if runs and remote.exists(f"{store.root}/mlflow"):
         from slidelake.tracking.mlflow_logging import forget_runs
 
-        forget_runs(server := Server.own(store.root), runs)
+        server = Server.own(store.root)
+        forget_runs(server, runs)
         shutil.rmtree(_receipts(store, server), ignore_errors=True)  # a later run may have shared their configurations

@@ -1,11 +1,12 @@
-"""A finished run, as it is stored."""
+"""Scoring a study's stored fits, and storing the results as a run."""
 
 import datetime
+import io
 import json
 import math
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,99 +19,105 @@ from slidelake.data.store.run_record import PopulationRecord, RunRecord, SplitRe
 from slidelake.data.store.store import Snapshot, Store
 from slidelake.tasks.task import Task
 from slidelake.training.splits import Split
-from slidelake.workflows.study import fit_rows, scoring
+from slidelake.workflows.study import scoring
 from slidelake.workflows.study.estimates import metric_rows, scoring_notes
 from slidelake.workflows.study.fit_groups import FitGroup
 from slidelake.workflows.study.fit_plan import code_version, distributions
-from slidelake.workflows.study.scoring import Candidate, Design, Fit, Scored
+from slidelake.workflows.study.population import Population
+from slidelake.workflows.study.scoring import Candidate, Design, Fit, ScoredConfiguration
 from slidelake.workflows.study.study_data import StudyData
 from slidelake.workflows.study.study_file import Study
 
 
 @dataclass(frozen=True)
-class Finished:
+class ScoredPopulation:
+    """One population's results, ready to be stored."""
+
     study_data: StudyData
-    fits: dict[str, FitGroup]
+    fit_keys: list[str]
     design: Design
-    scored: list[Scored]
+    configurations: list[ScoredConfiguration]
     notes: list[str]
     distributions: list[dict[str, Any]]
 
 
-def finish(store: Store, session: Session, study: Study, study_data: StudyData, fits: dict[str, FitGroup]) -> Finished:
-    """Score an arm whose fits are all in the lake."""
+def score_population(
+    store: Store, session: Session, study: Study, study_data: StudyData, fits: dict[str, FitGroup]
+) -> ScoredPopulation:
+    """Score a population whose fits are all in the lake."""
     population = study_data.population
-    external = {split: population.numbers(split) for split in population.external}
-    task, refit = population.own.task, study.final == "refit"
+    task = population.training.task
+    external = {split: population.positions(split) for split in population.external}
+    refit = study.final == "refit"
     design = Design(task, population.targets, study_data.links.groups, external, refit, study.resamples)
-    stored = runs.read_fits(store, [key for own in fits.values() for key in own.stored_keys], ["record", "outputs"])
-    scored = scoring.score(design, {name: _candidate(task, own, stored) for name, own in fits.items()})
+    keys = [key for group in fits.values() for key in group.stored_keys]
+    stored = runs.read_fits(store, keys, ["record", "outputs"])
+    scored = scoring.score(design, {name: _candidate(task, group, stored) for name, group in fits.items()})
     notes = list(scoring_notes(design, scored[-1], study.group_by))
     for note in notes:
         log.info("%s: %s.", population.name, note)
-    return Finished(study_data, fits, design, scored, notes, distributions(session, study_data, fits))
+    return ScoredPopulation(study_data, keys, design, scored, notes, distributions(session, population, fits))
 
 
-def _candidate(task: Task, planned: FitGroup, stored: dict[str, fit_rows.Row]) -> Candidate:
+def _candidate(task: Task, group: FitGroup, stored: dict[str, dict[str, Any]]) -> Candidate:
     fits = []
-    for key, split in planned.splits.items():
+    for key, split in group.splits.items():
         record = json.loads(stored[key]["record"])
-        parts = [key, planned.external.key(key)] if planned.external else [key]
-        outputs = np.concatenate([fit_rows.outputs_in(stored[part]) for part in parts])
+        parts = [key, group.external.key(key)] if group.external else [key]
+        outputs = np.concatenate([np.load(io.BytesIO(stored[part]["outputs"])) for part in parts])
         fits.append(Fit(key, split, record["calibration"], outputs, np.array(record["impartial"]), record["cost"]))
-    configuration = planned.configuration
+    configuration = group.configuration
     head_only = configuration.optimiser is None
     return Candidate(configuration.extractor, configuration.model, configuration.adapt(task), head_only, fits)
 
 
 def store_run(
-    store: Store, study: Study, key: str, snapshot: Snapshot, inputs: dict[str, str], finished: list[Finished]
+    store: Store, study: Study, key: str, snapshot: Snapshot, inputs: dict[str, str], results: list[ScoredPopulation]
 ) -> runs.Run:
+    """Commit the run's record, predictions and metrics, and drop the patch scores of the study's earlier model."""
     record: RunRecord = {
         "study": study.record(),
         "code_version": code_version(),
         "scoring": runs.SCORING,
         "snapshot": snapshot,
         "inputs": inputs,
-        "main_metric": finished[0].study_data.population.own.task.main_metric,
-        "patients": sorted({patient for it in finished for patient in it.study_data.population.everyone}),
-        "fits": [fit for it in finished for fits in it.fits.values() for fit in fits.stored_keys],
-        "populations": {it.study_data.population.name: _describe(it) for it in finished},
+        "main_metric": results[0].design.task.main_metric,
+        "patients": sorted({patient for result in results for patient in result.study_data.population.everyone}),
+        "fits": [fit for result in results for fit in result.fit_keys],
+        "populations": {result.study_data.population.name: _population_record(result) for result in results},
     }
+    record = json.loads(json.dumps(record))  # as it will be read
     run = runs.Run(uuid.uuid4().hex, study.name, datetime.datetime.now(datetime.UTC), key, record)
-    predictions, metrics = [], []
-    for it in finished:
-        for scored in it.scored:
-            named = _names(run, it.study_data, scored)
-            predictions += [_batch(named | columns) for columns in _prediction_rows(it.study_data, scored)]
-        for scored, row in metric_rows(it.design, it.scored, it.study_data.settings):
-            defined = {
-                name: None if isinstance(value, float) and not math.isfinite(value) else value
-                for name, value in row.items()
-            }
-            metrics.append(_names(run, it.study_data, scored) | defined)
+    predictions = []
+    metrics = []
+    for result in results:
+        population = result.study_data.population
+        for scored in result.configurations:
+            names = _names(run, population, scored)
+            predictions += [_batch(names | columns) for columns in _prediction_columns(population, scored)]
+        for scored, row in metric_rows(result.design, result.configurations, result.study_data.settings):
+            undefined = [name for name, value in row.items() if isinstance(value, float) and not math.isfinite(value)]
+            metrics.append(_names(run, population, scored) | row | dict.fromkeys(undefined))
     runs.commit_run(store, run, pa.concat_tables(predictions), store["metrics"].rows(metrics))
     if study.name in runs.scored_studies(store):
-        log.warning(
-            "The patch scores of %s were an earlier model's. Make them anew: predict --keep-scores.", study.name
-        )
+        log.warning("The patch scores of %s were an earlier model's. Run `predict --keep-scores` again.", study.name)
         runs.delete_patch_scores(store, study.name, before=run.time)
-    return replace(run, record=json.loads(json.dumps(record)))  # as it will be read
+    return run
 
 
-def _names(run: runs.Run, study_data: StudyData, scored: Scored) -> dict[str, Any]:
-    names = {"run": run.id, "study": run.study, "population": study_data.population.name}
+def _names(run: runs.Run, population: Population, scored: ScoredConfiguration) -> dict[str, Any]:
+    names = {"run": run.id, "study": run.study, "population": population.name}
     return names | {"configuration": scored.name, "extractor": scored.extractor, "model": scored.model}
 
 
-def _prediction_rows(study_data: StudyData, scored: Scored) -> Iterator[dict[str, Any]]:
-    """Batches of columns of the `predictions` relation."""
-    patients, targets = np.array(study_data.population.patients), study_data.population.targets
+def _prediction_columns(population: Population, scored: ScoredConfiguration) -> Iterator[dict[str, Any]]:
+    """Yield the columns of the `predictions` relation for each test or external set."""
+    patients = np.array(population.patients)
     for split, predicted in scored.splits.items():
         cohorts, names = patients[predicted.patients].T
         keys = {"split": split, "seed": predicted.seeds, "fold": predicted.folds, "cohort": cohorts, "patient": names}
         ranked = {"standard_scores": predicted.columns["scores"].tolist()} if predicted.together else {}
-        yield keys | ranked | study_data.population.own.task.rows(targets[predicted.patients], predicted.columns)
+        yield keys | ranked | population.training.task.rows(population.targets[predicted.patients], predicted.columns)
 
 
 def _batch(columns: dict[str, Any]) -> pa.Table:
@@ -133,32 +140,33 @@ def _split_record(split: Split) -> SplitRecord:
     }
 
 
-def _describe(finished: Finished) -> PopulationRecord:
-    study_data, task = finished.study_data, finished.study_data.population.own.task
+def _population_record(result: ScoredPopulation) -> PopulationRecord:
+    study_data = result.study_data
+    training = study_data.population.training
     return {
-        "task": task.model_dump(mode="json"),
+        "task": training.task.model_dump(mode="json"),
         "patients": study_data.population.patients,
         "rolls": study_data.describe(),
         "notes": study_data.notes,
-        "scoring_notes": finished.notes,
+        "scoring_notes": result.notes,
         "copies": study_data.links.copies,
         "fingerprints": {
-            extractor: [list(found[patient]) for patient in study_data.population.own.targets]
+            extractor: [list(found[patient]) for patient in training.targets]
             for extractor, found in study_data.fingerprints.items()
         },
-        "splits": [_split_record(member.split) for member in finished.scored[0].members],
+        "splits": [_split_record(fit.split) for fit in result.configurations[0].fits],
         "extractors": {name: vars(source.extractor) for name, source in study_data.sources.items()},
-        "distributions": finished.distributions,
-        "best": scoring.best_on_validation(finished.scored).name,
+        "distributions": result.distributions,
+        "best": scoring.best_on_validation(result.configurations).name,
         "configurations": {
-            it.name: {
-                "settings": study_data.settings[it.name],
-                "fits": [member.key for member in it.members if member.key],
-                "final": [member.key for member in it.final if member.key],
-                "calibrations": [member.calibration for member in it.final],
-                "bounds": it.bounds,
+            scored.name: {
+                "settings": study_data.settings[scored.name],
+                "fits": [fit.key for fit in scored.fits],
+                "final": [fit.key for fit in scored.final],
+                "calibrations": [fit.calibration for fit in scored.final],
+                "bounds": scored.bounds,
             }
-            for it in finished.scored
-            if it.extractor
+            for scored in result.configurations
+            if scored.extractor
         },
     }

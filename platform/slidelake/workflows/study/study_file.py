@@ -18,11 +18,13 @@ from slidelake.tasks.task import Task
 from slidelake.training.configuration import BASELINE, Configuration, configure
 from slidelake.workflows.embed.request import Request
 
-MAX_CONFIGURATIONS = 5000
+_MAX_CONFIGURATIONS = 5000
 _RESERVED_SPLITS = ("training", "validation", "test")
 
 
 class Study(Settings):
+    """A study's patients, task, grid of configurations and splits."""
+
     model_config = Settings.model_config | {"coerce_numbers_to_str": True}
 
     name: str = Field(min_length=1, max_length=200)
@@ -41,8 +43,7 @@ class Study(Settings):
     validation_share: float = Field(0.25, ge=0.05, le=0.5)
     seeds: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(default=[0], min_length=1, max_length=100)
     final: Literal["ensemble", "refit"] = "ensemble"
-    ids_are_local: bool = False
-    """Whether patients of the same name in two cohorts are different people."""
+    ids_are_local: bool = False  # whether patients of the same name in two cohorts are different people
     resamples: int = Field(1000, ge=100, le=10_000)
 
     @field_validator("grid", mode="before")
@@ -74,16 +75,20 @@ class Study(Settings):
             raise ValueError("seeds names a seed twice")
         if self.external.keys() & set(_RESERVED_SPLITS) or not self.patients:
             raise ValueError("patients needs a query, and an external set cannot be named training, validation or test")
-        if (size := math.prod(map(len, self.grid.values()))) > MAX_CONFIGURATIONS:
-            raise ValueError(f"the grid has {size:,} configurations, and the limit is {MAX_CONFIGURATIONS:,}. Split it")
+        if (size := math.prod(map(len, self.grid.values()))) > _MAX_CONFIGURATIONS:
+            raise ValueError(
+                f"the grid has {size:,} configurations, and the limit is {_MAX_CONFIGURATIONS:,}. Split it"
+            )
         return self
 
     @property
     def populations(self) -> dict[str, str]:
+        """The query of each population, by name. A single one takes the study's name."""
         return {self.name: self.patients} if isinstance(self.patients, str) else self.patients
 
     @property
     def extractor_names(self) -> list[str]:
+        """The extractors that the grid names, each once."""
         return list(dict.fromkeys(map(str, self.grid["extractor"])))
 
     def record(self) -> StudyRecord:
@@ -91,7 +96,7 @@ class Study(Settings):
         return cast(StudyRecord, self.model_dump(mode="json"))
 
     def configurations(self, task: Task) -> dict[str, Configuration]:
-        """By name, with `linear` for every extractor. `task` is as the patients' data have made it."""
+        """Expand the grid, add each extractor's baseline, and name them. `task` has its classes from the data."""
         source = f"The grid of {self.name}"
         for key in {key for rule in self.exclude for key in rule} - self.grid.keys():
             raise InputError(f"exclude in {self.name}: {unknown('grid key', key, self.grid)}")
@@ -103,16 +108,16 @@ class Study(Settings):
         named = {}
         for configuration in (configure(cell, task, source) for cell in [*kept, *baselines]):
             flat = {} if configuration.is_baseline else configuration.flat()
-            settings = [f"{key}={as_text(flat[key])}" for key in varied if key in flat]
+            settings = [f"{key}={_as_text(flat[key])}" for key in varied if key in flat]
             named[" ".join([configuration.extractor, configuration.model, *settings])] = configuration
-        if idle := self.grid.keys() - {key for it in named.values() for key in it.flat()}:
+        if idle := self.grid.keys() - {key for configuration in named.values() for key in configuration.flat()}:
             raise InputError(
                 f"{source}: {min(idle)} has no effect on any configuration. Take it out, or turn on what it is for."
             )
         return named
 
 
-def as_text(value: Any) -> str:
+def _as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -121,11 +126,12 @@ def _matches(rule: Mapping[str, Any], cell: Mapping[str, Any]) -> bool:
 
 
 def load_study(given: str | os.PathLike[str] | Mapping[str, Any]) -> Study:
-    """From a file, in which case the files that it names are relative to it, or from its content."""
+    """Read a study from a mapping or a YAML file. Paths in a file are relative to its folder."""
     if isinstance(given, Mapping):
         return Study.parse(dict(given), source="The study")
     path = Path(given)
-    study, extractors = Study.parse(read_yaml(path), source=path), {}
+    study = Study.parse(read_yaml(path), source=path)
+    extractors = {}
     for name, request in study.extractors.items():
         is_file = request.encoder.lower().endswith((".yaml", ".yml"))
         encoder = str(path.parent / request.encoder) if is_file else request.encoder

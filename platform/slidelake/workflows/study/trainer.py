@@ -1,24 +1,28 @@
 """What a training worker does: cluster patients, load their bags once, and train stacks of fits."""
 
+import io
+import json
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 
+from slidelake._util import remote
 from slidelake._util.console import log
-from slidelake.data.store.runs import read_clusters, write_clusters
+from slidelake.data.store.runs import read_clusters, read_fits, write_clusters
 from slidelake.data.store.store import Store
 from slidelake.errors import SlidelakeError
 from slidelake.training.bags.kmeans import cluster_patients
 from slidelake.training.bags.pool import Pool, choose_tier
 from slidelake.training.bags.scratch import CAN_SHARE
-from slidelake.training.fits import apply, train
+from slidelake.training.fits import Trained, apply, train
 from slidelake.training.loop import Peers
 from slidelake.training.memory import watch_memory
-from slidelake.workflows.study import fit_rows
 from slidelake.workflows.study.fit_groups import BagSource, Clustering, FitGroup
 
 
@@ -28,65 +32,79 @@ class Node:
 
     job: str
     workers: int
-    memory: float
-    """In bytes, for all of their bags."""
+    memory: float  # in bytes, for all of their bags
 
 
 class Trainer:
+    """Does a worker's part of a study. It keeps the bags of the last source in memory between pieces of work."""
+
     def __init__(
         self, store: Store, sources: Sequence[BagSource], device: torch.device, *, node: Node, peers: Peers
     ) -> None:
-        self._store, self._sources, self._device, self._node, self._peers = store, sources, device, node, peers
+        self._store = store
+        self._sources = sources
+        self._device = device
+        self._node = node
+        self._peers = peers
         self._loaded: tuple[int, Pool] | None = None
 
     def cluster(self, work: Clustering) -> None:
-        source, rows = self._sources[work.source], []
-        found = cluster_patients((it.vectors for it in source.read(work.patients)), work.k, self._device)
+        """Cluster each patient's patches, and store the result."""
+        source = self._sources[work.source]
+        rows = []
+        found = cluster_patients((bag.vectors for bag in source.read(work.patients)), work.k, self._device)
         for patient, labels in zip(work.patients, found, strict=True):
             shared = {"extractor": source.extractor.name, "patient": source.patients[patient][1], "k": work.k}
             shared["clustering"] = source.clustering(patient, work.k)
             parts = source.bags[patient]
-            for part, own in zip(parts, np.split(labels, np.cumsum([it.patches for it in parts])[:-1]), strict=True):
+            ends = np.cumsum([part.patches for part in parts])
+            for part, clusters in zip(parts, np.split(labels, ends[:-1]), strict=True):
                 slide = {"cohort": part.cohort, "slide": part.slide, "revision": part.revision}
-                patches = {"filter_version": part.filter_version, "patch": part.patch_numbers, "cluster": own}
+                patches = {"filter_version": part.filter_version, "patch": part.patch_numbers, "cluster": clusters}
                 rows.append(shared | slide | patches)
         write_clusters(self._store, rows)
 
     def fit(self, work: FitGroup, advance: Callable[[int], None]) -> None:
-        """`advance` is told how many fits have just finished an epoch."""
-        keys, pool = list(work.splits), self._pool(work.source, work.configuration.bagging.k)
+        """Train and store fits, in halves if they overfill the GPU. `advance` is told how many finished an epoch."""
+        keys = list(work.splits)
+        pool = self._pool(work.source, work.configuration.bagging.k)
         try:
             rows = self._apply(work, pool) if work.trained else self._train(work, pool, lambda: advance(len(keys)))
         except torch.OutOfMemoryError:
             rows = []  # handled below, once the exception has let go of the tensors
         if rows:
             if self._peers.rank == 0:
-                fit_rows.store_rows(self._store, rows)
+                table = self._store["fits"]
+                remote.patiently(lambda: table.append(table.rows(rows)), table.uri)
         elif len(keys) == 1 or self._peers.count > 1:
             raise SlidelakeError(f"{work.configuration.model} does not fit on the GPU. Lower bag_size or batch_size.")
         else:
             for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]):
                 self.fit(replace(work, splits={key: work.splits[key] for key in half}), advance)
 
-    def _train(self, work: FitGroup, pool: Pool, advance: Callable[[], None]) -> list[fit_rows.Row]:
-        source, count = self._sources[work.source], len(work.splits)
-        started, peak_memory = time.monotonic(), watch_memory(self._device)
-        arguments = list(work.splits.values()), work.configuration, source.task, pool, source.targets
-        trained = train(*arguments, peers=self._peers, advance=advance)
-        cost = {"seconds": (time.monotonic() - started) / count, "memory_gb": peak_memory() / 1e9 / count}
-        own = len(source.bags) - (work.external.patients if work.external else 0)
+    def _train(self, work: FitGroup, pool: Pool, advance: Callable[[], None]) -> list[dict[str, Any]]:
+        source = self._sources[work.source]
+        splits = list(work.splits.values())
+        started = time.monotonic()
+        peak_memory = watch_memory(self._device)
+        trained = train(
+            splits, work.configuration, source.task, pool, source.targets, peers=self._peers, advance=advance
+        )
+        cost = {"seconds": (time.monotonic() - started) / len(splits), "memory_gb": peak_memory() / 1e9 / len(splits)}
+        training_count = len(source.bags) - (work.external.patients if work.external else 0)
         rows = []
         for key, fit in zip(work.splits, trained, strict=True):
-            rows.append(fit_rows.of_fit(key, replace(fit, outputs=fit.outputs[:own]), cost))
+            rows.append(_outputs_row(key, fit.outputs[:training_count]) | _fit_columns(fit, cost))
             if work.external:
-                rows.append(fit_rows.of_outputs(work.external.key(key), fit.outputs[own:]))
+                rows.append(_outputs_row(work.external.key(key), fit.outputs[training_count:]))
         return rows
 
-    def _apply(self, work: FitGroup, pool: Pool) -> list[fit_rows.Row]:
+    def _apply(self, work: FitGroup, pool: Pool) -> list[dict[str, Any]]:
         assert work.external
-        states = fit_rows.read_states(self._store, list(work.splits))
+        stored = read_fits(self._store, list(work.splits), ["checkpoint"])
+        states = [safetensors.torch.load(stored[key]["checkpoint"]) for key in work.splits]
         outputs = apply(states, work.configuration, self._sources[work.source].task, pool)
-        return list(map(fit_rows.of_outputs, map(work.external.key, work.splits), outputs))
+        return list(map(_outputs_row, map(work.external.key, work.splits), outputs))
 
     def _pool(self, number: int, k: int | None) -> Pool:
         source = self._sources[number]
@@ -104,8 +122,10 @@ class Trainer:
         return pool
 
     def _load(self, number: int) -> Pool:
-        source, node = self._sources[number], self._node
-        lengths, dim = source.lengths, source.extractor.dim
+        source = self._sources[number]
+        node = self._node
+        lengths = source.lengths
+        dim = source.extractor.dim
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
         shared = CAN_SHARE and node.workers > 1
@@ -115,3 +135,15 @@ class Trainer:
             log.info("The bags of %s exceed --memory, and are read from scratch disk.", source.extractor.name)
         key = f"{node.job}-{number}" if shared else None
         return Pool(source.read(range(len(lengths))), lengths, dim, self._device, tier, shared_as=key)
+
+
+def _outputs_row(key: str, outputs: np.ndarray) -> dict[str, Any]:
+    """Make a row of `fits`. A fit has one for the training patients, and one for each choice of external sets."""
+    content = io.BytesIO()
+    np.save(content, outputs)
+    return {"fit": key, "outputs": content.getvalue()}
+
+
+def _fit_columns(fit: Trained, cost: dict[str, float]) -> dict[str, Any]:
+    record = {"calibration": fit.calibration, "impartial": fit.impartial.tolist(), "curves": fit.curves, "cost": cost}
+    return {"record": json.dumps(record), "checkpoint": safetensors.torch.save(fit.state)}
