@@ -778,7 +778,7 @@ class Lake:
         if (is_folder or is_uri) and any(choice.values()):
             raise InputError(f"{name} is one model already. --configuration and --population are for a study's name.")
         if is_uri:
-            from slidelake.tracking.mlflow_logging import download_model
+            from slidelake.tracking.client import download_model
             from slidelake.tracking.server import Server
 
             with tempfile.TemporaryDirectory() as folder:

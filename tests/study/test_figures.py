@@ -36,9 +36,10 @@ def lake(tmp_path_factory):
 def kept_axes(monkeypatch):
     """In place of each picture: what it states, and the axes that were painted."""
 
-    def figure(title, paint, *, stating=""):
-        paint(axes := Figure().add_subplot())
-        return stating, axes
+    def figure(title, subtitle, plot, *data, **labels):
+        axes = Figure().add_subplot()
+        plot(axes, *data, **labels)
+        return subtitle, axes
 
     monkeypatch.setattr(figures, "figure", figure)
     monkeypatch.setattr("slidelake.training.linear_head._STRENGTHS", np.array([0.1]))  # the search takes seconds
@@ -53,7 +54,9 @@ def run(lake, task, target, **changes):
 
 
 def drawn(results):
-    return [(setting, *figure) for setting in results.settings for figure in prediction_plots.plots(results, setting)]
+    return [
+        (test_set, *figure) for test_set in results.test_sets for figure in prediction_plots.plots(results, test_set)
+    ]
 
 
 def stated(text):
@@ -75,14 +78,14 @@ def areas(axes):
 )
 def test_areas_under_roc_curves_and_errors_of_dots(lake, task, target, changes):
     results, curves = run(lake, task, target, **changes), 0
-    for setting, stating, axes in drawn(results):
-        if stating.startswith("RMSE"):
-            assert np.sqrt(np.mean(np.subtract(*axes.lines[1].get_data()) ** 2)) == stated(stating)
+    for test_set, subtitle, axes in drawn(results):
+        if subtitle.startswith("RMSE"):
+            assert np.sqrt(np.mean(np.subtract(*axes.lines[1].get_data()) ** 2)) == stated(subtitle)
             continue
         for label, area in areas(axes).items():
             name, _, number = label.rpartition(": ")
             assert area == stated(number)
-            assert area == pytest.approx(results.value(setting, name, results.main), abs=1e-6)
+            assert area == pytest.approx(results.value(test_set, name, results.main), abs=1e-6)
             curves += 1
     assert curves == 4
 
@@ -91,31 +94,31 @@ def test_the_mean_area_of_several_classes(lake):
     target = f"'_invasive_carcinoma_of_no_special_type_grade_' || least(({WEAK})::INT // 35, 2) AS target"
     figures_drawn = drawn(run(lake, "classification", target))
     assert len(figures_drawn) == 2
-    for _, stating, axes in figures_drawn:
+    for _, subtitle, axes in figures_drawn:
         assert [label[-7:] for label in axes.get_legend_handles_labels()[1]] == ["grade_0", "grade_1", "grade_2"]
-        assert np.mean(list(areas(axes).values())) == stated(stating)
+        assert np.mean(list(areas(axes).values())) == stated(subtitle)
 
 
 def test_kaplan_meier_curves_are_of_the_patients_behind_the_hazard_ratio_and_p(lake):
     results = run(lake, "survival", TIMES)
-    for (setting, stating, axes), name in zip(drawn(results), ["a attmil", "a linear"] * 2, strict=True):
-        rows = results.predictions(setting, name)
+    for (test_set, subtitle, axes), name in zip(drawn(results), ["a attmil", "a linear"] * 2, strict=True):
+        rows = results.predictions(test_set, name)
         time, event = rows["time"].to_numpy(), rows["event"].to_numpy()
         high = rows["predicted_class"].to_numpy() == "high risk"
-        assert len(rows) == {"test": 2 * 50, "away": 20}[setting.split]
+        assert len(rows) == {"test": 2 * 50, "away": 20}[test_set.split]
         for line, group in zip(axes.lines, (~high, high), strict=True):
             times, survival = kaplan_meier_estimator(event[group], time[group])
             np.testing.assert_allclose(line.get_xydata()[1:], np.column_stack([times, survival]))
         table = compare_survival(Surv.from_arrays(event, time), high, return_stats=True)[2]
         low_rate, high_rate = table["observed"] / table["expected"]
-        assert high_rate / low_rate == stated(stating)
-        low, high, p = map(float, re.search(r"\((\S+) to (\S+)\), p (\S+)", stating).groups())
+        assert high_rate / low_rate == stated(subtitle)
+        low, high, p = map(float, re.search(r"\((\S+) to (\S+)\), p (\S+)", subtitle).groups())
         assert (p < 0.05) == (not low <= 1 <= high)
 
 
 def test_a_line_over_bag_sizes_shows_the_tables_values(lake):
     grid = MIL | {"bag_size": [3, 6], "sampling": "random"}
     results = run(lake, "regression", f"{WEAK} AS target", grid=grid, seeds=[0])
-    for setting, (_, axes) in zip(results.settings, comparisons.bags(results), strict=True):
-        expected = [results.value(setting, f"a attmil bag_size={size}", "pearson") for size in (3, 6)]
+    for test_set, (_, axes) in zip(results.test_sets, comparisons.bags(results), strict=True):
+        expected = [results.value(test_set, f"a attmil bag_size={size}", "pearson") for size in (3, 6)]
         np.testing.assert_allclose(axes.lines[0].get_ydata(), expected)

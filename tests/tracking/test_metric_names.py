@@ -2,7 +2,7 @@ import random
 
 from mlflow.utils.validation import _validate_metric
 
-from slidelake.tracking.metric_names import metric_names
+from slidelake.tracking.mlflow_logging import metric_names
 
 SUFFIXES = [scope + end for scope in ("", "_median_of_fits") for end in ("", "_low", "_high")]
 PIECES = [

@@ -16,6 +16,7 @@ import sqlalchemy
 import slidelake
 from slidelake.errors import InputError, SlidelakeError
 from slidelake.tracking import mlflow_logging
+from slidelake.tracking.client import connected
 from slidelake.tracking.server import Server
 from tests.predict.cohort import study, write_features
 
@@ -251,6 +252,15 @@ def test_a_moved_lake_still_gives_its_models(copy, logged, folder, tmp_path):
     moved = slidelake.open(shutil.move(copy.uri, tmp_path / "elsewhere"), ray=False)
     assert moved.predict(uri, file) == expected
     assert best_run(moved).info.artifact_uri.startswith((tmp_path / "elsewhere").as_uri())
+
+
+def test_a_copy_does_not_use_the_folders_that_mlflow_remembers_of_the_original(copy, logged):
+    run = best_run(logged).info.run_id
+    with connected(Server.of(logged.uri)) as client:
+        assert client.list_artifacts(run)
+    with connected(Server.of(copy.uri)) as client:
+        client.log_text(run, "", "marker")
+    assert [len(list(Path(lake.uri).rglob("marker"))) for lake in (copy, logged)] == [1, 0]
 
 
 def test_removing_a_study_deletes_its_runs_and_their_files(copy, tmp_path):

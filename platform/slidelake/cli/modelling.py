@@ -100,15 +100,13 @@ def predict(
 def ui(context: Context, port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
     """Serve the MLflow UI, which only this machine can reach."""
     from slidelake._util import remote
-    from slidelake.tracking.database import follow_lake
+    from slidelake.tracking.mlflow_internals import follow_lake, view_link
     from slidelake.tracking.server import Server
-    from slidelake.tracking.view import view_link
 
     server = Server.of(remote.resolve(context.obj["uri"]))
     if server.uri.startswith("http"):
         print(server.shown)
         return
-    experiments = follow_lake(server.folder) if server.folder else {}
-    for study, experiment in experiments.items():
+    for study, experiment in follow_lake(server).items():
         print(f"{study}: http://127.0.0.1:{port}/{view_link(experiment)}", flush=True)
     server.serve_ui(port)

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from scipy.stats import rankdata
 
 from slidelake.reports import figures
 from slidelake.reports.html import number
-from slidelake.reports.results import Results, Setting, estimate
+from slidelake.reports.results import Results, TestSet, as_text
 from slidelake.tasks.metrics import weighted
 from slidelake.training.configuration import BASELINE, without_upsampling
 
@@ -16,116 +17,112 @@ Block = str | dict[str, Any]
 _AVERAGED = "Mean over the configurations with these settings"
 
 
-def table(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> dict[str, Any]:
+def table(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> Block:
+    """Make a table for the report. A cell is text, or a pair of texts of which the second is set small."""
     return {"kind": "table", "title": title, "header": list(header), "rows": [list(row) for row in rows]}
 
 
-def _typical(results: Results, setting: Setting, metric: str, **wanted: Any) -> float:
-    """The HRD paper's summary: the median over folds, or the mean over seeds, averaged over configurations."""
-    scope = "median" if setting.split == "test" else "mean"
-    values = [results.value(setting, name, metric, scope) for name, _ in results.matching(**wanted)]
+def _mean(results: Results, test_set: TestSet, metric: str, scope: str = "pooled", /, **wanted: Any) -> float:
+    values = [results.value(test_set, name, metric, scope) for name in results.matching(**wanted)]
     return float(np.mean(values)) if values else float("nan")
 
 
 def extractors(results: Results) -> Iterator[Block]:
+    """Compare the extractors as the HRD paper does, in tables and by their ranks."""
     if not (names := results.varied("extractor")):
         return
-    models = list(dict.fromkeys(it["model"] for _, it in results.matching()))
-    yield "The median over folds (for an external set, the mean over fits), averaged over the other settings."
+    yield "Each value is the median over folds (or an external set's mean over fits), averaged over the other settings."
 
-    def grid(title: str, metric: str, own: list[str]) -> Block:
-        def cell(setting: Setting, extractor: str) -> str:
-            return number(
-                float(np.mean([_typical(results, setting, metric, extractor=extractor, model=it) for it in own]))
-            )
+    def grid(title: str, metric: str, models: list[str]) -> Block:
+        def cell(test_set: TestSet, extractor: str) -> str:
+            scope = "median" if test_set.split == "test" else "mean"
+            means = [_mean(results, test_set, metric, scope, extractor=extractor, model=model) for model in models]
+            return number(float(np.mean(means)))
 
-        return table(title, ["", *names], ([str(it), *(cell(it, name) for name in names)] for it in results.settings))
+        rows = ([str(test_set), *(cell(test_set, name) for name in names)] for test_set in results.test_sets)
+        return table(title, ["", *names], rows)
 
-    if len(models) > 1:
+    if len(models := results.distinct("model")) > 1:
         yield grid(f"{results.main}, averaged over {', '.join(models)}", results.main, models)
     for model in dict.fromkeys([*models, BASELINE]):
-        for metric in [it for it in results.metrics if it.startswith("auroc_")] or [results.main]:
+        for metric in [metric for metric in results.metrics if metric.startswith("auroc_")] or [results.main]:
             if model != BASELINE or metric == results.main:
                 yield grid(f"{metric}, {model}", metric, [model])
-    for setting in results.settings:
-        contests: dict[Any, dict[str, float]] = {}
-        for name, it in results.matching():
-            for row in results.find(setting, name, results.main, "fit"):
-                key = name.removeprefix(it["extractor"]), row["seed"], row["fold"]
-                contests.setdefault(key, {})[it["extractor"]] = row["value"]
-        scores = np.array([[own.get(name) for name in names] for own in contests.values()], float)
+    for test_set in results.test_sets:
+        by_fit: dict[Any, dict[str, float]] = {}
+        for name, settings in results.matching().items():
+            for row in results.find(test_set, name, results.main, "fit"):
+                key = name.removeprefix(settings["extractor"]), row["seed"], row["fold"]
+                by_fit.setdefault(key, {})[settings["extractor"]] = row["value"]
+        scores = np.array([[values.get(name) for name in names] for values in by_fit.values()], float)
         if len(scores := scores[np.isfinite(scores).all(axis=1)]):
-            places = 0.5 + (0.5 + 0.5 * np.sign(scores[:, None] - scores[:, :, None])).sum(axis=2)
-            yield figures.figure(
-                f"{setting}: extractors by {results.main}", figures.ranks(dict(zip(names, places.T, strict=True)))
-            )
+            ranks = dict(zip(names, rankdata(-scores, axis=1).T, strict=True))
+            yield figures.figure(f"{test_set}: extractors by {results.main}", "", figures.ranks, ranks)
 
 
 def upsampling(results: Results) -> Iterator[Block]:
-    for population, described in results.populations.items():
-        for it in described["distributions"]:
-            bins, title = it["bins"], ", ".join(f"{key} {value}" for key, value in it["settings"].items())
-            groups = described["task"].get("classes") or [f"{row['low']:.3g}" for row in bins]
-            series = {when: [row[when] for row in bins] for when in ("before", "after")}
-            painter = figures.bars(groups, series, xlabel="Target, from", ylabel="Bags in the first training fold")
-            yield figures.figure(f"{population}: {title}", painter)
+    """Show what upsampling does to the training targets, and to the results."""
+    for name, population in results.populations.items():
+        for distribution in population["distributions"]:
+            title = ", ".join(f"{key} {value}" for key, value in distribution["settings"].items())
+            groups = population["task"].get("classes") or [f"{row['low']:.3g}" for row in distribution["bins"]]
+            series = {when: [row[when] for row in distribution["bins"]] for when in ("before", "after")}
+            labels = {"xlabel": "Target, from", "ylabel": "Bags in the first training fold"}
+            yield figures.figure(f"{name}: {title}", "", figures.bars, groups, series, **labels)
     if not results.varied("upsampling"):
         return
-    suffix = results.main.removeprefix("auroc")
-    shown = [it for it in (f"recall{suffix}", f"balanced_accuracy{suffix}", "rmse") if it in results.metrics]
-    binned = [it for it in results.metrics if it.startswith("binned_rmse_")]
-    for setting in results.settings if binned else ():
+    binned = [metric for metric in results.metrics if metric.startswith("binned_rmse_")]
+    for test_set in results.test_sets if binned else ():
         series = {
-            label: [_mean(results, setting, metric, upsampling=on) for metric in binned]
+            label: [_mean(results, test_set, metric, upsampling=on) for metric in binned]
             for label, on in (("original", False), ("upsampled", True))
         }
-        painter = figures.bars(
-            [str(it + 1) for it in range(len(binned))], series, xlabel="Seventh of the target's range", ylabel="RMSE"
-        )
-        yield figures.figure(f"{setting}: error by target", painter, stating=_AVERAGED)
+        groups = [str(index + 1) for index in range(len(binned))]
+        labels = {"xlabel": "Seventh of the target's range", "ylabel": "RMSE"}
+        yield figures.figure(f"{test_set}: error by target", _AVERAGED, figures.bars, groups, series, **labels)
     yield "A tuned decision point is chosen on inner validation, for the model trained without upsampling."
-    for setting in results.settings:
-        rows = []
-        for name, settings in results.matching(upsampling=True):
-            if not (plain := without_upsampling(settings, results.configurations)):
-                continue
+    header = ["Configuration", "Metric", "Original", "Upsampled", "Change", "Tuned decision point"]
+    for test_set in results.test_sets:
+        yield table(str(test_set), header, _upsampling_rows(results, test_set))
+
+
+def _upsampling_rows(results: Results, test_set: TestSet) -> Iterator[list[Any]]:
+    suffix = results.main.removeprefix("auroc")
+    shown = [name for name in (f"recall{suffix}", f"balanced_accuracy{suffix}", "rmse") if name in results.metrics]
+    for name, settings in results.matching(upsampling=True).items():
+        if plain := without_upsampling(settings, results.configurations):
             for metric in shown:
-                change = next(it for it in results.find(setting, name, metric, "difference") if it["versus"] == plain)
-                tuned = next(iter(results.find(setting, plain, f"{metric}_tuned")), None)
-                before, after = (estimate(results.find(setting, it, metric)[0]) for it in (plain, name))
-                rows.append([name, metric, before, after, estimate(change, signed=True), estimate(tuned)])
-        yield table(
-            str(setting), ["Configuration", "Metric", "Original", "Upsampled", "Change", "Tuned decision point"], rows
-        )
-
-
-def _mean(results: Results, setting: Setting, metric: str, **wanted: Any) -> float:
-    values = [results.value(setting, name, metric) for name, _ in results.matching(**wanted)]
-    return float(np.mean(values)) if values else float("nan")
+                differences = results.find(test_set, name, metric, "difference")
+                change = next(row for row in differences if row["versus"] == plain)
+                before, after = (results.estimate(test_set, each, metric) for each in (plain, name))
+                tuned = results.estimate(test_set, plain, f"{metric}_tuned")
+                yield [name, metric, before, after, as_text(change, signed=True), tuned]
 
 
 def bags(results: Results) -> Iterator[Block]:
+    """Plot the main metric against the bag size, for each way of sampling and for each model."""
     sizes = sorted(results.varied("bag_size"), key=lambda size: np.inf if size == "all" else size)
-    samplings, correlations = results.varied("sampling"), []
-    steps = sizes or [it["bag_size"] for _, it in results.matching() if "sampling" in it][:1]
-    for setting in results.settings:
-        curves: list[tuple[str, list[Any], dict[str, str]]] = [("sampling", samplings, {})] if samplings else []
-        for model in dict.fromkeys(it["model"] for _, it in results.matching()) if sizes else ():
-            curves.append(
-                ("extractor", list(dict.fromkeys(it["extractor"] for _, it in results.matching())), {"model": model})
-            )
-            sized = [(name, it["bag_size"]) for name, it in results.matching(model=model) if it["bag_size"] != "all"]
-            for metric in [it for it in (results.main, "rmse") if it in results.metrics and len(sized) > 2]:
-                found = np.array([results.value(setting, name, metric) for name, _ in sized])
-                r = weighted.pearson(np.ones((1, len(sized))), np.array([size for _, size in sized], float), found)
-                correlations.append([str(setting), model, metric, number(float(r[0]))])
-        for key, values, fixed in curves:
-            series = {
-                it: [_mean(results, setting, results.main, bag_size=size, **{key: it}, **fixed) for size in steps]
-                for it in values
-            }
-            title = f"{setting}: {fixed.get('model', 'sampling')}"
-            painter = figures.lines(steps, series, xlabel="Bag size", ylabel=results.main)
-            yield figures.figure(title, painter, stating=_AVERAGED)
+    steps = sizes or [settings["bag_size"] for settings in results.matching().values() if "sampling" in settings][:1]
+
+    def plot(test_set: TestSet, title: str, key: str, **fixed: str) -> Block:
+        series = {
+            value: [_mean(results, test_set, results.main, bag_size=size, **{key: value}, **fixed) for size in steps]
+            for value in results.distinct(key)
+        }
+        labels = {"xlabel": "Bag size", "ylabel": results.main}
+        return figures.figure(f"{test_set}: {title}", _AVERAGED, figures.lines, steps, series, **labels)
+
+    correlations = []
+    for test_set in results.test_sets:
+        if results.varied("sampling"):
+            yield plot(test_set, "sampling", "sampling")
+        for model in results.distinct("model") if sizes else ():
+            yield plot(test_set, model, "extractor", model=model)
+            matching = results.matching(model=model).items()
+            sized = {name: settings["bag_size"] for name, settings in matching if settings["bag_size"] != "all"}
+            for metric in [name for name in (results.main, "rmse") if name in results.metrics and len(sized) > 2]:
+                values = np.array([results.value(test_set, name, metric) for name in sized])
+                (r,) = weighted.pearson(np.ones((1, len(sized))), np.array(list(sized.values()), float), values)
+                correlations.append([str(test_set), model, metric, number(float(r))])
     if correlations:
         yield table("Correlation with bag size", ["Patients", "Model", "Metric", "Pearson's r"], correlations)

@@ -10,19 +10,22 @@ _TARGETS = {"target", "time", "event"}
 
 
 class Outline(NamedTuple):
-    cohorts: dict[str, int]
-    """How many of the patients each gives."""
+    """The cohorts and columns that one query reads."""
+
+    cohorts: dict[str, int]  # how many of the patients each gives
     target_columns: list[str]
     other_columns: list[str]
 
 
 def outlines(record: RunRecord, population: str) -> dict[str, Outline]:
-    """Of a population's own query, as `test`, and of each external set's."""
-    study, described = record["study"], record["populations"][population]
-    own = study["patients"] if isinstance(study["patients"], str) else study["patients"][population]
-    queries = {"test": own, **study["external"]}
+    """Outline a population's training query, as `test`, and each external set's."""
+    study = record["study"]
+    described = record["populations"][population]
+    training = study["patients"] if isinstance(study["patients"], str) else study["patients"][population]
+    queries = {"test": training, **study["external"]}
     hidden = {"cohort", "patient", *(name.casefold() for _, name in record["patients"])}  # a column may be a patient's
-    found, start = {}, 0
+    found = {}
+    start = 0
     for split, patient_set in described["rolls"].items():
         patients = described["patients"][start : start + patient_set["patients"]]
         start += len(patients)

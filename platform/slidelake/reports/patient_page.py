@@ -10,16 +10,15 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from slidelake._util import remote
 from slidelake._util.outputs import file_name, replacing
 from slidelake.data.store.vectors import as_corners
 from slidelake.errors import SlideError
 from slidelake.reports import heatmap
-from slidelake.reports.contact_sheet import COLUMNS, contact_sheet, cut_patch, require_unchanged
+from slidelake.reports.contact_sheet import COLUMNS, contact_sheet, cut_patch, open_unchanged
 from slidelake.reports.html import Headline, inline_picture, number, render
 from slidelake.slides.layer import Bounds
 from slidelake.slides.overview import read_overview
-from slidelake.slides.slide import Slide, open_slide
+from slidelake.slides.slide import Slide
 
 PLACE_COLUMNS = ["x", "y", "extent", "x_um", "y_um"]
 _SHOWN_APART = ("patient", "prediction", "low", "high", "unfamiliar", "novelty", "trained_on", "slides_left_out")
@@ -27,10 +26,10 @@ _COMPARISONS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 class ScoredSlide(NamedTuple):
+    """A row of the lake's `slides`, with the `PLACE_COLUMNS`, score and attention of each of its patches."""
+
     row: Mapping[str, Any]
-    """Of the lake's `slides`."""
     places: pa.Table
-    """Its patches' `PLACE_COLUMNS`."""
     scores: np.ndarray
     attention: np.ndarray
 
@@ -38,7 +37,7 @@ class ScoredSlide(NamedTuple):
 def write_patient(
     folder: Path, card: Any, row: Mapping[str, Any], headline: Headline, slides: Sequence[ScoredSlide]
 ) -> None:
-    """`card` is the model's, and `row` the patient's in the table of scores."""
+    """Write a patient's page and pictures. `card` is the model's, and `row` is from the table of scores."""
     score_scale = heatmap.score_scale(headline.limits)
     attends = not all(np.allclose(slide.attention, 1, atol=1e-4) for slide in slides)
     shown = []
@@ -76,25 +75,25 @@ def _in_words(column: str, *, thresholds: bool) -> str:
         found = re.fullmatch(r"(gt|ge|lt|le)(.+)", name)
         threshold = f"{_COMPARISONS[found[1]]} {found[2]}" if found else f"the {name}"
         return f"Class at {threshold}" if kind == "class" else f"Probability of being positive at {threshold}"
-    words = re.sub(
-        r"^probability_", "Probability of ", re.sub(r"^probability_event_by_", "probability_an event by ", column)
-    )
+    words = re.sub(r"^probability_event_by_", "Probability of an event by ", column)
+    words = re.sub(r"^probability_", "Probability of ", words)
     return words[0].upper() + words[1:]
 
 
 def _write_slide(folder: Path, scored: ScoredSlide, panels: list[heatmap.Panel]) -> dict[str, str | None]:
-    """Returns what the page shows of it."""
-    row, pixels = scored.row, as_corners(scored.places, "x", "y")
+    """Write a slide's pictures and GeoJSON, and return what the page shows of it."""
+    row = scored.row
+    pixels = as_corners(scored.places, "x", "y")
     shown: dict[str, str | None] = {"name": row["slide"], "heatmap": None, "top": None, "note": None}
     if (corners := as_corners(scored.places, "x_um", "y_um") if pixels is None else pixels) is None:
         return shown | {"note": "Its vectors came without coordinates, so there is no heatmap."}
     extent = scored.places["extent"][0].as_py() or _spacing(corners)
-    layout, pictures = heatmap.Layout(corners, extent, 1 if pixels is None else row["mpp"]), {}
+    layout = heatmap.Layout(corners, extent, 1 if pixels is None else row["mpp"])
+    pictures = {}
     try:
         if pixels is None or not row["uri"]:
             raise SlideError("only its vectors were imported, not the slide")
-        with remote.local_copy(row["uri"]) as path, open_slide(path) as slide:
-            require_unchanged(path, row)
+        with open_unchanged(row) as slide:
             canvas = read_overview(slide, row["mpp"], at_mpp=max(slide.bounds[2:]) * row["mpp"] / heatmap.LONGEST_PX)
             pictures["top"] = _top_patches(slide, layout, scored, attends=len(panels) > 1)
         scenes: Sequence[Bounds | None] = [scene.bounds for scene in slide.scenes]
@@ -102,7 +101,8 @@ def _write_slide(folder: Path, scored: ScoredSlide, panels: list[heatmap.Panel])
         canvas = heatmap.plain_canvas(layout)
         scenes = [None]
         shown["note"] = f"The tissue is not shown: {error}."
-    pictures["heatmap"], stem = heatmap.draw_heatmap(canvas, layout, panels), file_name(row["slide"])
+    pictures["heatmap"] = heatmap.draw_heatmap(canvas, layout, panels)
+    stem = file_name(row["slide"])
     for kind, picture in pictures.items():
         with replacing(folder / f"{stem}.{kind}.png") as draft:
             picture.save(draft, compress_level=1)
@@ -115,19 +115,20 @@ def _write_slide(folder: Path, scored: ScoredSlide, panels: list[heatmap.Panel])
 
 
 def _spacing(corners: np.ndarray) -> float:
-    """A patch's side, where its file did not say: the usual step to the next in its row."""
+    """Estimate a patch's side, where its file did not say, from the usual step to the next patch in its row."""
     steps = np.diff(corners[np.lexsort(corners.T)], axis=0)
     along = steps[(steps[:, 1] == 0) & (steps[:, 0] > 0), 0]
     return float(np.median(along)) if len(along) else 256.0
 
 
 def _top_patches(slide: Slide, layout: heatmap.Layout, scored: ScoredSlide, *, attends: bool) -> Image.Image:
-    """A row for each ranking."""
+    """Draw a row of patches each for the highest scores, the lowest scores and the most attention."""
     rankings = {"Highest score": (scored.scores, -1), "Lowest score": (scored.scores, 1)}
     rankings |= {"Most attention": (scored.attention, -1)} if attends else {}
     patches = []
     for why, (values, sign) in rankings.items():
-        for at in np.argsort(sign * values, kind="stable")[:COLUMNS]:
-            (x, y), value = layout.corners[at], number(float(values[at]))
-            patches.append((cut_patch(slide, x, y, round(layout.extent)), f"{why}: {value}\nx {x:,}, y {y:,}"))
+        for patch in np.argsort(sign * values, kind="stable")[:COLUMNS]:
+            x, y = layout.corners[patch]
+            caption = f"{why}: {number(float(values[patch]))}\nx {x:,}, y {y:,}"
+            patches.append((cut_patch(slide, x, y, round(layout.extent)), caption))
     return contact_sheet(patches, columns=len(patches) // len(rankings))

@@ -53,7 +53,7 @@ def preview(slides: Sequence[SlideRow], tiling: Tiling, folder: Path) -> dict[st
 
 
 def _draw(uri: str, mpp: float, tiling: Tiling, picture: Path) -> dict[str, Any]:
-    """Returns the slide's columns of `embedded`. Its blur and damage are estimated from a sample of its patches."""
+    """Draw one slide, and return its columns of `embedded`. Blur and damage are estimated from a sample."""
     from slidelake.slides.plan import PatchReader, draw_plan, plan_patches
     from slidelake.slides.slide import open_slide
 

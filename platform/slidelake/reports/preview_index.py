@@ -21,16 +21,15 @@ _THUMBNAIL_PX = (320, 220)
 def write_index(
     slides: Sequence[SlideRow], drawn: Mapping[str, Mapping[str, Any]], failures: Mapping[str, str], folder: Path
 ) -> int:
-    """`drawn` has each slide's columns of `embedded`. Returns the number of slides that a person should look at."""
+    """Write the page, and count the slides that need a look. `drawn` has each slide's columns of `embedded`."""
     blank = {name: "no patch is kept" for name, measures in drawn.items() if not measures["patches"]}
     rows = _ranked(slides, drawn, {**failures, **blank})
     doubtful = sum(bool(row["reasons"]) for row in rows)
     rows += [{**slide, "reasons": f"excluded: {slide['excluded']}"} for slide in slides if slide["excluded"]]
     for place, row in enumerate(rows):
         row["measures"] = drawn.get(row["slide"])
-        row["thumbnail"] = (
-            _thumbnail(folder / f"{row['slide']}.jpg") if row["measures"] and place < _THUMBNAILS else None
-        )
+        shown = row["measures"] and place < _THUMBNAILS
+        row["thumbnail"] = _thumbnail(folder / f"{row['slide']}.jpg") if shown else None
     page = render("preview.html", title=f"Preview of {slides[0]['cohort']}", rows=rows, doubtful=doubtful)
     with replacing(folder / "index.html") as draft:
         draft.write_text(page, encoding="utf-8")

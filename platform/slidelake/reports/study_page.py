@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from typing import Any
 
 from slidelake.data.store.store import StoredExtractor
 from slidelake.encoders.catalogue import ENCODERS
@@ -11,25 +12,17 @@ from slidelake.reports.comparisons import Block, table
 from slidelake.reports.html import number, render
 from slidelake.reports.outline import outlines
 from slidelake.reports.prediction_plots import plots
-from slidelake.reports.results import Results, Setting, estimate
+from slidelake.reports.results import Results, TestSet, as_text
 from slidelake.training.configuration import baseline_name
 
-_HEADLINES = (
-    "auroc",
-    "auprc",
-    "pearson",
-    "rmse",
-    "c_index_uno",
-    "hazard_ratio",
-    "accuracy",
-    "f1",
-    "recall",
-    "precision",
-)
+_RANKING_METRICS = ("auroc", "auprc", "pearson")
+_HEADLINES = (*_RANKING_METRICS, "rmse", "c_index_uno", "hazard_ratio", "accuracy", "f1", "recall", "precision")
 
 
 def study_page(results: Results) -> str:
-    run, study = results.run, results.run.record["study"]
+    """Render a run's report as one self-contained page of HTML, which names no patient."""
+    run = results.run
+    study = run.record["study"]
     sections = {
         "Patients": _patients(results),
         "Results": _results(results),
@@ -49,33 +42,28 @@ def study_page(results: Results) -> str:
 
 
 def _patients(results: Results) -> Iterator[Block]:
-    rows, overlaps = [], set()
-    for population, described in results.populations.items():
-        for split, patient_set in described["rolls"].items():
-            rows.append(
-                [str(Setting(population, split)), "included", f"{patient_set['patients']:,}", patient_set["targets"]]
-            )
+    rows = []
+    overlaps = set()
+    anyone_left_out = False
+    for name, population in results.populations.items():
+        for split, patient_set in population["rolls"].items():
+            rows.append([str(TestSet(name, split)), "included", f"{patient_set['patients']:,}", patient_set["targets"]])
             for why, patients in patient_set["left_out"].items():
                 rows.append(["", f"left out: {why}", f"{len(patients):,}", ""])
-        rows += [["", "", "", note] for note in described["notes"]]
-        for name, extractor in described["extractors"].items():
-            for source in _pretrained_on(StoredExtractor(**extractor)):
-                if any(source in f"{cohort} {patient}".upper() for cohort, patient in described["patients"]):
-                    overlaps.add((name, source))
+                anyone_left_out = True
+        rows += [["", "", "", note] for note in population["notes"]]
+        for extractor, fields in population["extractors"].items():
+            for source in _pretrained_on(StoredExtractor(**fields)):
+                if any(source in f"{cohort} {patient}".upper() for cohort, patient in population["patients"]):
+                    overlaps.add((extractor, source))
     yield table("", ["", "", "Patients", ""], rows)
     yield table("", ["", "Cohorts", "Target from", "Other columns that the query reads"], _queries(results))
-    if any(
-        patient_set["left_out"]
-        for described in results.populations.values()
-        for patient_set in described["rolls"].values()
-    ):
+    if anyone_left_out:
         command = shlex.join(["slidelake", "query", "left_out", f"study={results.run.study}"])
         yield f"This page names no patient. To list those who were left out, run: {command}"
-    for name, source in sorted(overlaps):
-        yield {
-            "kind": "notice",
-            "text": f"{name} was reportedly pretrained on {source} slides, so results on {source} may flatter it.",
-        }
+    for extractor, source in sorted(overlaps):
+        text = f"{extractor} was reportedly pretrained on {source} slides, so results on {source} may flatter it."
+        yield {"kind": "notice", "text": text}
 
 
 def _queries(results: Results) -> Iterator[list[str]]:
@@ -83,7 +71,7 @@ def _queries(results: Results) -> Iterator[list[str]]:
         for split, outline in outlines(results.run.record, population).items():
             cohorts = [f"{cohort} ({count:,})" for cohort, count in outline.cohorts.items()]
             lists = (cohorts, outline.target_columns, outline.other_columns)
-            yield [str(Setting(population, split)), *(some(names, 10) for names in lists)]
+            yield [str(TestSet(population, split)), *(some(names, 10) for names in lists)]
 
 
 def _pretrained_on(extractor: StoredExtractor) -> tuple[str, ...]:
@@ -95,62 +83,42 @@ def _pretrained_on(extractor: StoredExtractor) -> tuple[str, ...]:
 
 def _results(results: Results) -> Iterator[Block]:
     resamples = results.run.record["study"]["resamples"]
+    selected = "; “selected” is not: in each fold it is the MIL configuration that did best on inner validation"
     yield (
         "Metrics of ranking, such as AUROC, C-index and correlations, are taken within each test fold and averaged "
         "over folds and seeds. Errors and calls are pooled. The 95% intervals come from "
         f"{resamples:,} resamples, and allow for the training patients that folds share. Differences are paired. "
         "The trivial predictor never sees a slide. The top row of many is flattered by having been picked"
-        + (
-            "; “selected” is not: in each fold it is the MIL configuration that did best on inner validation."
-            if "selected" in results.names
-            else "."
-        )
+        f"{selected if 'selected' in results.names else ''}."
     )
-    for population, described in results.populations.items():
-        yield from ({"kind": "notice", "text": f"{population}: {note}."} for note in described["scoring_notes"])
-    others = [it for it in _HEADLINES if it in results.metrics and it != results.main]
-    for setting in results.settings:
-        training, validation = (setting._replace(split=it) for it in ("training", "validation"))
-        yield table(
-            str(setting),
-            [
-                "Configuration",
-                results.main,
-                "Over linear",
-                "Median of fits",
-                "Inner validation",
-                *others,
-                "Seconds a fit",
-                "Memory, GB",
-            ],
-            (
-                [
-                    name,
-                    estimate(results.find(setting, name, results.main)[0]),
-                    estimate(results.over_linear(setting, name), signed=True),
-                    number(results.value(setting, name, results.main, "median")),
-                    number(results.value(validation, name, results.main, "mean")),
-                    *(estimate(results.find(setting, name, metric)[0]) for metric in others),
-                    *(
-                        number(results.value(training, name, it, "mean")) if name != "trivial" else ""
-                        for it in ("seconds", "memory_gb")
-                    ),
-                ]
-                for name in results.ranked(setting)
-            ),
-        )
-        yield from plots(results, setting)
+    for name, population in results.populations.items():
+        yield from ({"kind": "notice", "text": f"{name}: {note}."} for note in population["scoring_notes"])
+    others = [metric for metric in _HEADLINES if metric in results.metrics and metric != results.main]
+    header = ["Configuration", results.main, "Over linear", "Median of fits", "Inner validation", *others]
+    for test_set in results.test_sets:
+        rows = (_result_row(results, test_set, name, others) for name in results.ranked(test_set))
+        yield table(str(test_set), [*header, "Seconds a fit", "Memory, GB"], rows)
+        yield from plots(results, test_set)
+
+
+def _result_row(results: Results, test_set: TestSet, name: str, others: list[str]) -> Iterator[Any]:
+    yield name
+    yield results.estimate(test_set, name, results.main)
+    yield as_text(results.over_linear(test_set, name), signed=True)
+    yield number(results.value(test_set, name, results.main, "median"))
+    yield number(results.value(test_set._replace(split="validation"), name, results.main, "mean"))
+    yield from (results.estimate(test_set, name, metric) for metric in others)
+    training = test_set._replace(split="training")
+    for cost in ("seconds", "memory_gb"):
+        yield "" if name == "trivial" else number(results.value(training, name, cost, "mean"))
 
 
 def _all_metrics(results: Results) -> Iterator[Block]:
-    yield "For the best configuration on inner validation, and the baselines. The metrics relation has every one's."
-    for setting in results.settings:
-        best = results.populations[setting.population]["best"]
+    yield "These are for the best configuration on inner validation and the baselines. The metrics relation has all."
+    for test_set in results.test_sets:
+        best = results.populations[test_set.population]["best"]
         extractor = results.configurations[best]["extractor"]
         names = results.names if len(results.names) <= 5 else dict.fromkeys([best, baseline_name(extractor), "trivial"])
-        metrics = [it for it in results.metrics if results.find(setting, best, it)]
-        yield table(
-            str(setting),
-            ["Metric", *names],
-            ([it, *(" ".join(estimate(results.find(setting, name, it)[0])) for name in names)] for it in metrics),
-        )
+        metrics = [metric for metric in results.metrics if results.find(test_set, best, metric)]
+        rows = ([metric, *(" ".join(results.estimate(test_set, name, metric)) for name in names)] for metric in metrics)
+        yield table(str(test_set), ["Metric", *names], rows)

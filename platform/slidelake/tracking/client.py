@@ -2,6 +2,8 @@
 
 import fcntl
 import logging
+import os
+import shutil
 import tempfile
 import uuid
 import warnings
@@ -13,24 +15,23 @@ from typing import Any
 import mlflow
 import sqlalchemy.exc
 from mlflow.entities import ViewType
-from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from slidelake._util.outputs import file_name
-from slidelake.errors import SlidelakeError
-from slidelake.tracking import database
+from slidelake.errors import InputError, SlidelakeError
+from slidelake.tracking import mlflow_internals
 from slidelake.tracking.server import Server
 
 
 @contextmanager
 def connected(server: Server, advice: str = "The lake has lost nothing; try again.") -> Iterator[mlflow.MlflowClient]:
+    """Yield a client for the store, and turn its failures into a message that ends with `advice`."""
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     try:
-        if server.file:
-            database.create(server.file)
+        if server.file and not server.file.exists():
+            _create_database(server.file)
         if server.folder:
-            database.follow_lake(server.folder)
-            # MLflow remembers each run's folder by its id, and would write into the lake that this one is a copy of.
-            _artifact_repos_cache.clear()
+            mlflow_internals.follow_lake(server)
+            mlflow_internals.forget_artifact_folders()
         yield mlflow.MlflowClient(server.uri)
     except (mlflow.MlflowException, sqlalchemy.exc.SQLAlchemyError) as error:
         cause = str(error).splitlines()[0].replace(server.uri, server.shown)[:300].rstrip(".")
@@ -39,7 +40,7 @@ def connected(server: Server, advice: str = "The lake has lost nothing; try agai
 
 @contextmanager
 def unless_done_already(error_code: str) -> Iterator[None]:
-    """Another run of the study may take the same step at the same moment."""
+    """Ignore this error of MLflow's, as another run of the study may take the same step at the same moment."""
     try:
         with warnings.catch_warnings(action="ignore", category=sqlalchemy.exc.SAWarning):  # "0 rows were deleted"
             yield
@@ -49,7 +50,7 @@ def unless_done_already(error_code: str) -> Iterator[None]:
 
 
 def set_tag(setter: Callable[[str, str, str], object], owner: str, key: str, value: str) -> None:
-    """MLflow looks for a tag and then inserts it, which fails if another run did so in between."""
+    """Set a tag, and try again if another run inserted it between MLflow's own look-up and insertion."""
     try:
         setter(owner, key, value)
     except mlflow.MlflowException as error:
@@ -59,6 +60,7 @@ def set_tag(setter: Callable[[str, str, str], object], owner: str, key: str, val
 
 
 def open_experiment(client: mlflow.MlflowClient, server: Server, name: str) -> str:
+    """Return the id of the study's experiment, which is created or restored if necessary."""
     if client.get_experiment_by_name(name) is None:
         location = server.artifacts(name)
         with unless_done_already("RESOURCE_ALREADY_EXISTS"):
@@ -72,7 +74,7 @@ def open_experiment(client: mlflow.MlflowClient, server: Server, name: str) -> s
 def runs_tagged(
     client: mlflow.MlflowClient, experiment: str, tag: str, kinds: int = ViewType.ACTIVE_ONLY
 ) -> Iterator[Any]:
-    """Oldest first, so that new ones do not shift the pages."""
+    """Yield the runs that have the tag, oldest first so that new ones do not shift the pages."""
     token = None
     while True:
         page = client.search_runs([experiment], f"tags.`{tag}` != ''", kinds, order_by=["start_time"], page_token=token)
@@ -97,7 +99,7 @@ def new_attempt() -> Iterator[str]:
 
 
 def was_cut_short(name: str) -> bool:
-    """False also where there is no telling, as for an attempt on another machine."""
+    """Tell whether an attempt ended unfinished. It is false where that is unknown, as on another machine."""
     try:
         with _lock_file(name).open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -108,3 +110,26 @@ def was_cut_short(name: str) -> bool:
 
 def _lock_file(name: str) -> Path:
     return Path(tempfile.gettempdir(), f"slidelake-logging-{file_name(name)}.lock")
+
+
+def _create_database(file: Path) -> None:
+    """Create the file whole or not at all. MLflow takes seconds over it, and cannot use one that it left half made."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as beside:
+        mlflow.MlflowClient(f"sqlite:///{scratch}/mlflow.db")
+        draft = shutil.copy(Path(scratch, "mlflow.db"), beside)
+        try:
+            os.link(draft, file)  # unlike a rename, it spares the file of a study that got there first
+        except OSError:
+            if not file.exists():
+                Path(draft).rename(file)
+
+
+def download_model(server: Server, uri: str, folder: Path) -> Path:
+    """Fetch a model's files into `folder`, and return where they are. None of the code that it may carry is run."""
+    try:
+        with connected(server, advice="Check the URI.") as client:
+            source = mlflow_internals.registered_source(client, uri) if uri.startswith("models:/") else uri
+            return Path(mlflow.artifacts.download_artifacts(source, dst_path=str(folder), tracking_uri=server.uri))
+    except (SlidelakeError, OSError) as error:
+        raise InputError(f"{uri} could not be fetched. {error}") from None

@@ -10,16 +10,16 @@ from slidelake.workflows.predict.predict_slides import Options, predict_files
 from slidelake.workflows.predict.saved_model import Model
 
 
-class Predictor:
+class _Predictor:
     def __init__(self, model: Model) -> None:
         self.model = model
 
     def predict(self, paths: Any, params: dict[str, Any] | None = None) -> Any:
-        """From a list, or one column, of paths to a data frame with a row per patient."""
+        """Score a list, or one column, of paths, and return a data frame with a row for each patient."""
         given = {name: value for name, value in (params or {}).items() if value}
         options = Options(out=None, weights=Path(given.pop("weights")) if "weights" in given else None)
         return predict_files(self.model, np.ravel(paths).tolist(), options, Resources(ray=False), **given).to_pandas()
 
 
-def _load_pyfunc(path: str) -> Predictor:
-    return Predictor(Model.load(Path(path)))
+def _load_pyfunc(path: str) -> _Predictor:
+    return _Predictor(Model.load(Path(path)))

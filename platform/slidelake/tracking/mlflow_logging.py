@@ -1,25 +1,25 @@
 """A run in MLflow: an experiment per study, a parent run per configuration, and a child run per fit."""
 
+import itertools
 import json
+import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import mlflow
 from mlflow.entities import Metric, Param, ViewType
-from mlflow.store.artifact.utils.models import get_model_name_and_version
 
 from slidelake._util.settings import digest
 from slidelake.data.store import runs
 from slidelake.data.store.run_record import ConfigurationRecord
 from slidelake.data.store.store import Store
-from slidelake.errors import InputError, SlidelakeError
 from slidelake.reports.results import Results
-from slidelake.tracking import database, view
 from slidelake.tracking.client import (
     connected,
     new_attempt,
@@ -29,14 +29,23 @@ from slidelake.tracking.client import (
     unless_done_already,
     was_cut_short,
 )
-from slidelake.tracking.metric_names import ENDS, SCOPES, Measure, metric_names
-from slidelake.tracking.server import Server
+from slidelake.tracking.mlflow_internals import BEST, CURRENT, view_tag
+from slidelake.tracking.server import Server, artifact_folder
 from slidelake.tracking.summary import run_summary
 
-_KEY, _RUN, _FILES = "slidelake.key", "slidelake.run", "slidelake.files"
-"""Tags: a digest of what was logged, the study's run that logged it, and the run whose report it holds."""
-_ATTEMPT, _PARENT = "slidelake.attempt", "mlflow.parentRunId"
+_KEY = "slidelake.key"  # the tag for a digest of what was logged
+_RUN = "slidelake.run"  # the tag for the study's run that logged it
+_FILES = "slidelake.files"  # the tag for the study's run whose report and model it holds
+_ATTEMPT = "slidelake.attempt"
+_PARENT = "mlflow.parentRunId"
 _LONGEST_ATTEMPT_MS = 24 * 3600 * 1000
+
+_Measure = tuple[str, str]  # a split and a metric
+# What is added to a measure's name for each column of `metrics`, and for each scope that is logged.
+_ENDS = {"value": "", "low": "_low", "high": "_high"}
+_SCOPES = {"pooled": "", "median": "_median_of_fits"}
+_SUFFIXES = {scope + end for scope in _SCOPES.values() for end in _ENDS.values()} - {""}
+_LONGEST_NAME = 200  # MLflow takes 250 characters, with `fit/` and the suffixes
 
 
 def log_run(
@@ -51,41 +60,37 @@ def log_run(
         _delete_abandoned(client, experiment)
         writer = _RunWriter(client, experiment, store, results, attempt)
         parents = writer.log_configurations()
-        best = {
-            population: parents[population, described["best"]] for population, described in results.populations.items()
-        }
+        best = {name: parents[name, population["best"]] for name, population in results.populations.items()}
         for population, winner in best.items():
             set_tag(client.set_tag, winner, _FILES, results.run.id)  # first, so that a purge finds even half of them
             with writer.folder(winner) as folder:
                 (folder / "report.html").write_text(report, "utf-8")
                 (folder / "run.json").write_text(json.dumps(run_summary(results.run), indent=1))
                 save_model(population, folder / "model")
-        writer.mark(view.CURRENT, parents.values())
-        writer.mark(view.BEST, best.values())
-        for key, value in view.view_tags(*_leading_columns(results, writer.metric_names)).items():
-            set_tag(client.set_experiment_tag, experiment, key, value)
+        writer.mark(CURRENT, parents.values())
+        writer.mark(BEST, best.values())
+        set_tag(client.set_experiment_tag, experiment, *_leaderboard_view(results, writer.metric_names))
 
 
-def _leading_columns(results: Results, names: Mapping[Measure, str]) -> tuple[list[str], list[str]]:
-    """The main metric wherever it was measured, and the settings that tell configurations apart."""
-    splits = sorted(dict.fromkeys(it.split for it in results.settings), key=lambda split: split != "test")
+def _leaderboard_view(results: Results, names: Mapping[_Measure, str]) -> tuple[str, str]:
+    """Show the main metric wherever it was measured, and the settings that tell configurations apart."""
+    splits = sorted(dict.fromkeys(test_set.split for test_set in results.test_sets), key=lambda split: split != "test")
     main, *external = (names[split, results.main] for split in splits)
     varied = [key for key in results.run.record["study"]["grid"] if results.varied(key)]
     settings = ["population"] * (len(results.populations) > 1) + ["extractor", "model", *varied]
-    return [main, f"{main}_low", f"{main}_high", *external], list(dict.fromkeys(settings))
+    return view_tag([main, f"{main}_low", f"{main}_high", *external], list(dict.fromkeys(settings)))
 
 
 def _delete_with_children(client: mlflow.MlflowClient, experiment: str, parents: Collection[str]) -> None:
     if parents:
-        children = [
-            run.info.run_id for run in runs_tagged(client, experiment, _RUN) if run.data.tags.get(_PARENT) in parents
-        ]
+        logged = runs_tagged(client, experiment, _RUN)
+        children = [run.info.run_id for run in logged if run.data.tags.get(_PARENT) in parents]
         for run in [*children, *parents]:
             client.delete_run(run)
 
 
 def _delete_abandoned(client: mlflow.MlflowClient, experiment: str) -> None:
-    """What interrupted attempts left. Other unfinished runs may be another process's, which is still writing them."""
+    """Delete what interrupted attempts left. Other unfinished runs may be those that a process is still writing."""
     long_ago = 1000 * time.time() - _LONGEST_ATTEMPT_MS
     unfinished = [run for run in runs_tagged(client, experiment, _KEY) if run.info.status != "FINISHED"]
     abandoned = {
@@ -100,7 +105,10 @@ class _RunWriter:
     def __init__(
         self, client: mlflow.MlflowClient, experiment: str, store: Store, results: Results, attempt: str
     ) -> None:
-        self._client, self._experiment, self._store, self._results = client, experiment, store, results
+        self._client = client
+        self._experiment = experiment
+        self._store = store
+        self._results = results
         self._attempt = attempt
         self.metric_names = metric_names((row["split"], row["metric"]) for row in results.rows)
         self._rows: dict[tuple[str, str], list[dict[str, Any]]] = {}
@@ -108,13 +116,9 @@ class _RunWriter:
             self._rows.setdefault((row["population"], row["configuration"]), []).append(row)
 
     def log_configurations(self) -> dict[tuple[str, str], str]:
-        """Returns the parent run of each population and configuration."""
-        results = self._results
-        keys = {
-            (population, name): self._key(population, name)
-            for population in results.populations
-            for name in results.names
-        }
+        """Log what is missing, and return the parent run of each population and configuration."""
+        places = itertools.product(self._results.populations, self._results.names)
+        keys = {(population, name): self._key(population, name) for population, name in places}
         earlier = self._finished_parents()
         own = {key: self._log_configuration(*place, key) for place, key in keys.items() if key not in earlier}
         # Another process may have logged the same meanwhile. The first to finish counts, and each deletes only its own.
@@ -123,7 +127,7 @@ class _RunWriter:
         return {place: parents[key] for place, key in keys.items()}
 
     def _finished_parents(self) -> dict[str, str]:
-        """By key, the one that finished first.
+        """Return, for each key, the parent run that finished first.
 
         One that holds another run's report and model is not used again: they would be out of date, and they cannot be
         replaced, because a registered model may point to them.
@@ -137,31 +141,33 @@ class _RunWriter:
         finished.sort(key=lambda run: (run.info.end_time, run.info.run_id), reverse=True)
         return {run.data.tags[_KEY]: run.info.run_id for run in finished}
 
-    def _described(self, population: str, name: str) -> ConfigurationRecord:
+    def _configuration(self, population: str, name: str) -> ConfigurationRecord:
         without_fits = ConfigurationRecord(settings={"model": name}, fits=[], final=[])  # `trivial` and `selected`
         return self._results.populations[population]["configurations"].get(name, without_fits)
 
     def _key(self, population: str, name: str) -> str:
-        fits = self._described(population, name)["fits"]
+        fits = self._configuration(population, name)["fits"]
         return digest(population, name, fits, dict(self._summary(self._rows[population, name])))
 
     def _summary(self, rows: list[dict[str, Any]]) -> Iterator[tuple[str, float]]:
         for row in rows:
-            suffix = "" if row["split"] in ("training", "validation") else SCOPES.get(row["scope"])
+            suffix = "" if row["split"] in ("training", "validation") else _SCOPES.get(row["scope"])
             if suffix is not None:
                 name = self.metric_names[row["split"], row["metric"]] + suffix
-                yield from ((name + end, row[column]) for column, end in ENDS.items() if row[column] is not None)
+                yield from ((name + end, row[column]) for column, end in _ENDS.items() if row[column] is not None)
 
     def _log_configuration(self, population: str, name: str, key: str) -> str:
-        record, own, rows = self._results.run.record, self._described(population, name), self._rows[population, name]
+        record = self._results.run.record
+        configuration = self._configuration(population, name)
+        rows = self._rows[population, name]
         several = len(self._results.populations) > 1
-        settings = own["settings"] | {"population": population}
+        settings = configuration["settings"] | {"population": population}
         tags = {_KEY: key, _ATTEMPT: self._attempt}
         tags |= {"code_version": record["code_version"], "snapshot": json.dumps(record["snapshot"])}
         series = {metric: [value] for metric, value in self._summary(rows)}
         parent = self._start(f"{population}: {name}" if several else name, settings, tags, series)
-        fits = runs.read_fits(self._store, own["fits"], ["record", "checkpoint"])
-        for fit, split in zip(own["fits"], record["populations"][population]["splits"], strict=False):
+        fits = runs.read_fits(self._store, configuration["fits"], ["record", "checkpoint"])
+        for fit, split in zip(configuration["fits"], record["populations"][population]["splits"], strict=False):
             place = {"seed": split["seed"], "fold": split["fold"]}
             scores = {
                 f"fit/{self.metric_names[row['split'], row['metric']]}": [row["value"]]
@@ -195,26 +201,10 @@ class _RunWriter:
 
     @contextmanager
     def folder(self, run: str) -> Iterator[Path]:
-        """What is put here becomes the run's artifacts."""
+        """Yield a folder whose files become the run's artifacts."""
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
             self._client.log_artifacts(run, folder)
-
-
-def download_model(server: Server, uri: str, folder: Path) -> Path:
-    """Fetch a model's files into `folder`, and return where they are. None of the code that it may carry is run."""
-    try:
-        with connected(server, advice="Check the URI.") as client:
-            source = uri
-            if uri.startswith("models:/"):  # left to itself, MLflow would ask a new ./mlflow.db
-                *name, version = get_model_name_and_version(client, uri)
-                if not name:
-                    raise SlidelakeError("Give models:/NAME/VERSION, or models:/NAME@ALIAS.")
-                source = client.get_model_version_download_uri(name[0], version)
-            path = mlflow.artifacts.download_artifacts(source, dst_path=str(folder), tracking_uri=server.uri)
-    except (SlidelakeError, OSError) as error:
-        raise InputError(f"{uri} could not be fetched. {error}") from None
-    return Path(path)
 
 
 def forget_runs(server: Server, forgotten: Collection[runs.Run]) -> None:
@@ -223,8 +213,35 @@ def forget_runs(server: Server, forgotten: Collection[runs.Run]) -> None:
     with connected(server) as client:
         for study in {run.study for run in forgotten}:
             experiment = client.get_experiment_by_name(study)
-            for it in list(runs_tagged(client, experiment.experiment_id, _RUN, ViewType.ALL)) if experiment else ():
-                if ids & {it.data.tags[_RUN], it.data.tags.get(_FILES)}:
-                    client.delete_run(it.info.run_id)
+            for run in list(runs_tagged(client, experiment.experiment_id, _RUN, ViewType.ALL)) if experiment else ():
+                if ids & {run.data.tags[_RUN], run.data.tags.get(_FILES)}:
+                    client.delete_run(run.info.run_id)
                     if server.folder:
-                        shutil.rmtree(database.artifacts(server.folder, study) / it.info.run_id, ignore_errors=True)
+                        shutil.rmtree(artifact_folder(server.folder, study) / run.info.run_id, ignore_errors=True)
+
+
+def metric_names(measures: Iterable[_Measure]) -> dict[_Measure, str]:
+    """Name each measure `SET.NAME`, or `SET/NAME/value` where users' names of sets or classes would clash."""
+    claims: dict[str, list[_Measure]] = defaultdict(list)
+    for measure in dict.fromkeys(measures):
+        claims[re.sub(r"[^\w.-]|\.\.+|^\.", "_", _plain_name(measure))].append(measure)
+    taken = {name + suffix for name in claims for suffix in _SUFFIXES}
+    names: dict[_Measure, str] = {}
+    for name, claimants in claims.items():
+        rightful = [measure for measure in claimants if _plain_name(measure) == name] or claimants
+        is_clear = len(rightful) == 1 and name not in taken and len(name) <= _LONGEST_NAME
+        names |= {measure: name if is_clear and measure in rightful else _exact_name(measure) for measure in claimants}
+    return names
+
+
+def _plain_name(measure: _Measure) -> str:
+    split, metric = measure
+    return metric if split == "test" else f"{split}.{metric}"
+
+
+def _exact_name(measure: _Measure) -> str:
+    """Spell a measure with slashes, which no plain name has, and with code points, so that `<50` and `>50` differ."""
+    split, metric = (re.sub(r"\W", lambda sign: f"-{ord(sign[0]):X}-", part) or "-" for part in measure)
+    if len(split + metric) > _LONGEST_NAME:
+        split, metric = split[:80], f"{metric[:80]}.{digest(measure)[:16]}"
+    return f"{split}/{metric}/value"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from slidelake._util import remote
+from slidelake._util.settings import digest
 from slidelake.errors import InputError, SlidelakeError
-from slidelake.tracking import database
 
 IN_TEMPORARY_FOLDER = "SLIDELAKE_IN_TEMPORARY_FOLDER"
 """The variable that `submit` sets for a job whose working folder Ray deletes afterwards."""
@@ -23,7 +23,7 @@ _LOCAL_UI = {
 
 
 def require_lasting(uri: str) -> None:
-    """For a job on a cluster."""
+    """Refuse a tracking URI whose runs or files would be deleted with a cluster job's folder."""
     if (file := _sqlite_file(uri)) and not file.is_absolute():
         raise InputError(
             f"The tracking URI {uri} is relative to the job's folder, which Ray deletes with the runs in it. Give "
@@ -36,6 +36,11 @@ def require_lasting(uri: str) -> None:
         )
 
 
+def artifact_folder(folder: Path, study: str) -> Path:
+    """Return where a study's runs keep their files, inside MLflow's folder."""
+    return folder / "artifacts" / digest(study)[:16]
+
+
 def _sqlite_file(uri: str) -> Path | None:
     scheme, _, rest = uri.partition(":///")
     return Path(urllib.parse.unquote(rest.partition("?")[0])) if scheme.partition("+")[0] == "sqlite" else None
@@ -43,12 +48,14 @@ def _sqlite_file(uri: str) -> Path | None:
 
 @dataclass(frozen=True)
 class Server:
+    """An MLflow tracking store: a server, a database, or the SQLite file inside a lake."""
+
     uri: str
-    folder: Path | None
-    """Set where it is the lake's own."""
+    folder: Path | None  # set only for the lake's own store
 
     @classmethod
     def of(cls, root: str) -> Self:
+        """Return the store that `MLFLOW_TRACKING_URI` names, or else the lake's own."""
         if uri := os.environ.get("MLFLOW_TRACKING_URI"):
             os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # two lines a run, among results
             if os.environ.get(IN_TEMPORARY_FOLDER):
@@ -67,26 +74,27 @@ class Server:
 
     @classmethod
     def own(cls, root: str) -> Self:
+        """Return the store inside the lake at `root`."""
         folder = Path(root, "mlflow")
         return cls(f"sqlite:///{urllib.parse.quote(str(folder))}/mlflow.db", folder)
 
     @property
     def shown(self) -> str:
-        """Without any password."""
+        """The URI without any password, for messages."""
         parts = urllib.parse.urlsplit(self.uri)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     @property
     def file(self) -> Path | None:
-        """Set where it is SQLite."""
+        """The store's file, if it is SQLite."""
         return _sqlite_file(self.uri)
 
     def artifacts(self, study: str) -> str | None:
-        """Where a new experiment keeps its files: beside a SQLite file, as MLflow would use the working folder."""
-        return database.artifacts(self.folder or self.file.parent / "mlruns", study).as_uri() if self.file else None
+        """Return where a new experiment keeps its files: beside a SQLite file, rather than in the working folder."""
+        return artifact_folder(self.folder or self.file.parent / "mlruns", study).as_uri() if self.file else None
 
     def require_reachable(self) -> None:
-        """Before hours of work, rather than after."""
+        """Check that a server answers, so that a mistake shows before hours of training."""
         if self.uri.startswith(("http://", "https://")):
             import requests
 
@@ -101,7 +109,7 @@ class Server:
                 ) from None
 
     def serve_ui(self, port: int) -> NoReturn:
-        """This process becomes the server, so that Ctrl-C leaves nothing behind."""
+        """Turn this process into MLflow's UI server, so that Ctrl-C leaves nothing behind."""
         if self.folder and not self.folder.exists():
             raise InputError(f"{self.folder.parent} has no runs to show yet. Start with `slidelake run STUDY.yaml`.")
         options = ["--host=127.0.0.1", f"--port={port}", "--workers=1", "--no-serve-artifacts"]

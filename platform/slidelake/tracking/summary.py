@@ -20,6 +20,7 @@ _OF_POPULATION = ("task", "notes", "extractors", "distributions", "best", "confi
 
 
 def run_summary(run: Run) -> dict[str, Any]:
+    """Return the content of `run.json`, which is logged beside the model."""
     return {
         "run": run.id,
         "study": _only(run.record["study"], _OF_STUDY),
@@ -29,7 +30,8 @@ def run_summary(run: Run) -> dict[str, Any]:
 
 
 def _population(record: RunRecord, population: str) -> dict[str, Any]:
-    described, queries = record["populations"][population], outlines(record, population)
+    described = record["populations"][population]
+    queries = outlines(record, population)
     patient_sets = {
         name: _only(patient_set, ("patients", "targets"))
         | queries[name]._asdict()
