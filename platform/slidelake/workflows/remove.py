@@ -18,11 +18,13 @@ from slidelake.slides.names import slide_name
 from slidelake.workflows.study.publish import retract
 
 Names = Iterable[str] | EllipsisType
-"""`...` where none was given, as None or an empty list may be a slip."""
+"""Names of patients or slides. `...` says that none was given, since None or an empty list may be a mistake."""
 
 
 @dataclass(frozen=True)
 class Removal:
+    """A planned removal: sentences that say what it will do, and the function that does it."""
+
     effects: list[str]
     carry_out: Callable[[], None]
 
@@ -39,6 +41,7 @@ def plan_removal(
     purge: bool,
     keep: Iterable[str],
 ) -> Removal:
+    """Work out which one thing the arguments name, and plan its removal. `Lake.remove` describes them."""
     for kind, name in [("cohort", cohort), ("extractor", extractor), ("label table", labels), ("study", study)]:
         if name is not None:
             _require_name(kind, name)
@@ -49,11 +52,11 @@ def plan_removal(
             "--keep says who is another person than one who is purged. Give it with --patient and --purge."
         )
     if study and not (cohort or narrowed or extractor or labels or purge):
-        return _study(store, study)
+        return _plan_study(store, study)
     if extractor and not (cohort or narrowed or labels or study or purge):
-        return _extractor(store, extractor)
+        return _plan_extractor(store, extractor)
     if cohort and labels and not (narrowed or extractor or study or purge):
-        return _labels(store, cohort, labels)
+        return _plan_labels(store, cohort, labels)
     if not cohort or labels or study or (purge and extractor):
         raise InputError(
             "Name one thing: a cohort, perhaps with --patient or --slide, and with --extractor or --purge; "
@@ -63,14 +66,14 @@ def plan_removal(
     def plan() -> Removal:
         past = CohortHistory(store, cohort, every_trace=purge)
         if purge:
-            return _purge(store, past, patients, slides, keep)
-        return _slides(store, past, patients, slides, extractor)
+            return _plan_purge(store, past, patients, slides, keep)
+        return _plan_slides(store, past, patients, slides, extractor)
 
     return _kept_current(store, plan)
 
 
 def _kept_current(store: Store, plan: Callable[[], Removal]) -> Removal:
-    """While the user reads the plan, another job may give one of its slides to someone else."""
+    """Plan again before carrying out, since another job may give a slide to someone else while the user reads."""
     slides = store["slides"].read()
     shown = plan()
 
@@ -84,6 +87,7 @@ def _kept_current(store: Store, plan: Callable[[], Removal]) -> Removal:
 
 
 def readmit_purged(store: Store, cohort: str, patients: Names, slides: Names) -> None:
+    """Let purged patients or slides be added again. Without names, it readmits the whole cohort."""
     patients, slides = _as_lists(patients, slides)
     names = [("patient", name) for name in patients] + [("slide", name) for name in slides]
     readmit(store, cohort, names or None)
@@ -102,7 +106,7 @@ def _as_list(kind: str, names: Names | None) -> list[str]:
 
 
 def _as_lists(patients: Names, slides: Names) -> tuple[list[str], list[str]]:
-    """Both are empty only if neither was given."""
+    """Check the names. Both lists are empty only if neither was given."""
     lists = _as_list("patient", patients), _as_list("slide", slides)
     if not any(lists) and (patients is not ... or slides is not ...):
         raise InputError("The list of patients or slides is empty, so nothing was changed. For all, leave it out.")
@@ -110,7 +114,7 @@ def _as_lists(patients: Names, slides: Names) -> tuple[list[str], list[str]]:
 
 
 def _find(kind: str, names: list[str], known: Collection[str], purged: Purged | None = None) -> set[str]:
-    """Each name as the lake spells it. One that is purged already is taken too, so that a purge can be finished.
+    """Spell each name as the lake does. One that is purged already is taken too, so that a purge can be finished.
 
     Case counts: once `p1` is gone, the same command must not take `P1`.
     """
@@ -129,7 +133,7 @@ def _find(kind: str, names: list[str], known: Collection[str], purged: Purged | 
     return set(map(find, names))
 
 
-def _slides(
+def _plan_slides(
     store: Store, past: CohortHistory, patients: list[str], slides: list[str], extractor: str | None
 ) -> Removal:
     present = past.current + past.unlisted
@@ -159,9 +163,10 @@ def _describe(past: CohortHistory, selection: Selection) -> str:
     return f"{counted(len(owners), 'slide')} of {counted(len(set(owners.values())), 'patient')} in {past.cohort}"
 
 
-def _purge(store: Store, past: CohortHistory, patients: list[str], slides: list[str], keep: list[str]) -> Removal:
-    """What was removed earlier can still be purged, so any name will do of which the lake has a trace."""
-    purged, whole = Purged(store, past.cohort), not patients and not slides
+def _plan_purge(store: Store, past: CohortHistory, patients: list[str], slides: list[str], keep: list[str]) -> Removal:
+    """Plan a purge. What was removed earlier can still be purged, so any name that left a trace will do."""
+    purged = Purged(store, past.cohort)
+    whole = not patients and not slides
     if not past.ever_named and not purged:
         store.slides(past.cohort)
     if unlisted := store.unlisted_tables():
@@ -266,21 +271,21 @@ def _effects_on_history(store: Store, using: list[runs.Run]) -> list[str]:
     return effects
 
 
-def _study(store: Store, study: str) -> Removal:
+def _plan_study(store: Store, study: str) -> Removal:
     if study not in (studies := {run.study for run in runs.read_runs(store)} | runs.scored_studies(store)):
         raise unknown("finished study", study, studies)
-    own = runs.read_runs(store, study)
+    study_runs = runs.read_runs(store, study)
 
     def carry_out() -> None:
-        retract(store, own)
+        retract(store, study_runs)
         runs.delete_patch_scores(store, study)
-        runs.delete_runs(store, own)
+        runs.delete_runs(store, study_runs)
 
-    effect = f"Delete {counted(len(own), 'run')} of {study}, with their fits, results, patch scores and snapshots."
-    return Removal([effect], carry_out)
+    count = counted(len(study_runs), "run")
+    return Removal([f"Delete {count} of {study}, with their fits, results, patch scores and snapshots."], carry_out)
 
 
-def _extractor(store: Store, name: str) -> Removal:
+def _plan_extractor(store: Store, name: str) -> Removal:
     store.extractor(name)  # its vectors are not opened: damage to them is a reason to remove it
     effects = [f"Delete {name}, with all its vectors."]
     using = [
@@ -295,12 +300,12 @@ def _extractor(store: Store, name: str) -> Removal:
     return Removal(effects, lambda: deletion.remove_extractor(store, name))
 
 
-def _labels(store: Store, cohort: str, source: str) -> Removal:
+def _plan_labels(store: Store, cohort: str, source: str) -> Removal:
     tables = read_identifiers(store)
     if source not in (sources := [table.source for table in tables if table.cohort == cohort]):
         raise unknown("label table", source, sources)
     return Removal([f"Remove the table {source} from {cohort}."], lambda: deletion.remove_labels(store, cohort, source))
 
 
-def _listed(own: list[runs.Run]) -> str:
-    return some((f"{run.study} ({run.time:%Y-%m-%d %H:%M})" for run in own), 50)
+def _listed(listed_runs: list[runs.Run]) -> str:
+    return some((f"{run.study} ({run.time:%Y-%m-%d %H:%M})" for run in listed_runs), 50)

@@ -27,14 +27,14 @@ class Names:
         self.columns = _NAME_COLUMNS.union(other_columns)
         self._by_patient: dict[str, set[str]] = {}
         for row in rows:
-            own = (row[column].casefold() for column in self.columns if row.get(column))
-            self._by_patient.setdefault(row["patient"].casefold(), set()).update(own)
+            names = (row[column].casefold() for column in self.columns if row.get(column))
+            self._by_patient.setdefault(row["patient"].casefold(), set()).update(names)
         self._all = set().union(*self._by_patient.values())
         self._numbers = {name.lstrip("0") for name in self._all if name.isdigit()}
 
     @classmethod
     def in_lake(cls, store: Store, conditions: Iterable[str], patients: Iterable[str]) -> Self:
-        """With what else these conditions tell patients apart by, such as a surname or an accession number."""
+        """Collect a lake's names, and whatever else these conditions tell patients apart by, such as a surname."""
         tests = [test for condition in conditions for test in _tests(_parse(condition)) if not _is_ordering(test)]
         compared = {column for test in tests for column in _columns(test)} - _NAME_COLUMNS - _NAMELESS_COLUMNS
         identifiers = list(_identifiers(Session(store), compared)) if compared else []
@@ -42,23 +42,25 @@ class Names:
         return cls(rows, compared.intersection(column for row in identifiers for column in row))
 
     def has_number(self, digits: str) -> bool:
+        """Tell whether this number is a name, whatever zeros lead it."""
         return digits.lstrip("0") in self._numbers
 
     def has_patient_in(self, text: str) -> bool:
-        """A bare number proves nothing."""
+        """Tell whether the text holds a patient's name. A bare number proves nothing."""
         return any(_holds(text, name) for name in self._by_patient if not name.isdigit())
 
     def has_any_in(self, text: str) -> bool:
+        """Tell whether the text is any of the names, or holds one as a word."""
         return text.casefold() in self._all or any(_holds(text, name) for name in self._all)
 
     def count_patients(self, part: str) -> int:
-        """Those who have this text in one of their names."""
+        """Count the patients who have this text in one of their names."""
         part = part.casefold()
-        return sum(any(part in name for name in own) for own in self._by_patient.values())
+        return sum(any(part in name for name in names) for names in self._by_patient.values())
 
 
 def _identifiers(session: Session, columns: Collection[str]) -> Iterator[dict[str, str]]:
-    """Patients' values in those of the columns that have more than one value for every two patients of a cohort."""
+    """Yield patients' values in each column that has more than one value for every two patients of a cohort."""
     for relation in ("slides", "labels"):
         for column in columns:
             with suppress(InputError):  # it has no such column
@@ -71,13 +73,13 @@ def _identifiers(session: Session, columns: Collection[str]) -> Iterator[dict[st
 
 
 def _holds(text: str, name: str) -> bool:
-    """As a word of its own."""
+    """Tell whether the text holds the name as a word of its own."""
     text = text.casefold()
     return name in text and bool(re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", text))
 
 
 def without_names(condition: str, names: Names) -> tuple[str, int]:
-    """The condition without its comments, and with a stand-in for each name; and how many names there were.
+    """Return the condition without comments and with a stand-in for each name, and the number of those names.
 
     A stand-in matches nobody, so for new patients the condition means what it did.
     """
@@ -103,7 +105,8 @@ def _is_ordering(test: Node) -> bool:
 
 
 def _naming_literals(test: Node, names: Names) -> Iterator[Node]:
-    nodes, columns = list(walk(test, skip=_SUBQUERY_TESTS)), _columns(test)
+    nodes = list(walk(test, skip=_SUBQUERY_TESTS))
+    columns = _columns(test)
     if columns and columns <= _NAMELESS_COLUMNS:  # even if a file made someone the patient `normal`
         return
     calls = [node for node in nodes if node.get("class") == "FUNCTION" and node["function_name"] != "list_value"]
@@ -132,7 +135,7 @@ def _singles_out(text: str, names: Names, *, is_pattern: bool) -> bool:
 
 
 def _tests(tree: Any) -> Iterator[Node]:
-    """What AND, OR, NOT and CASE join, and the same within each subquery's WHERE."""
+    """Yield the tests that AND, OR, NOT and CASE join, and those within each subquery's WHERE."""
     if isinstance(tree, dict) and "class" in tree and tree["type"] not in _LOGIC:
         yield tree
         for node in walk(tree, skip=_SUBQUERY_TESTS):

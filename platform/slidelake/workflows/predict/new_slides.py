@@ -22,8 +22,7 @@ from slidelake.slides.names import FEATURE_SUFFIXES, slide_name
 from slidelake.workflows.embed.embed_slides import Limits, embed, plan_work
 from slidelake.workflows.embed.request import as_extractor, resolve_exactly
 
-Failures = dict[str, str]
-"""Why, by file, slide or patient."""
+Failures = dict[str, str]  # the cause, by file, slide or patient
 
 _OVERRULE = "Give --slides another condition, or `--slides true` to score them all."
 _FEW_SLIDES = 4  # Ray takes longer to start than a GPU takes for these
@@ -58,7 +57,7 @@ def enter_files(
 
 
 def patients_of(files: Failures, patient_regex: str | None) -> Iterator[str]:
-    """Whose slides these would have been, where their names tell."""
+    """Yield the patient of each refused file, where its name tells."""
     for name in (slide_name(Path(file)) for file in files):
         with suppress(SlideError):
             yield Naming(patient_regex).of_new(name)
@@ -79,7 +78,7 @@ def _silenced() -> Iterator[None]:
 
 
 def choose_slides(store: Store, cohort: str, studied: str, given: str | None) -> tuple[str, set[str]]:
-    """The SQL that chooses the slides to score, and their names. The user may have `given` a condition of their own."""
+    """Return the SQL that chooses the slides to score, and their names. `given` replaces the study's condition."""
     session = Session(store)
     condition = given or answerable(session, studied)  # in the user's own, a column that is absent is a slip
 
@@ -107,7 +106,7 @@ def choose_slides(store: Store, cohort: str, studied: str, given: str | None) ->
 def embed_missing(
     store: Store, slides: Sequence[SlideRow], trained: StoredExtractor, weights: Path | None, resources: Resources
 ) -> Failures:
-    """`trained` is the model's extractor, under the name that it has in this lake."""
+    """Embed the slides that lack vectors. `trained` is the model's extractor, under its name in this lake."""
     if trained.imported or trained.name in store.extractors():
         _require_alike(store.extractor(trained.name), trained)
     if trained.imported:

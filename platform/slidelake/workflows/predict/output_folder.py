@@ -17,7 +17,8 @@ from slidelake._util.console import log
 from slidelake._util.outputs import file_name
 from slidelake.errors import InputError, counted, some
 
-SCORES_FILE, PAGE_FILE = "predictions.csv", "index.html"
+SCORES_FILE = "predictions.csv"
+_PAGE_FILE = "index.html"
 _SLIDE_FILES = (".heatmap.png", ".top.png", ".geojson")
 _OUR_HEADER = re.compile(rb"patient,prediction,.*,slides,slides_left_out,patches\n", re.DOTALL)
 _UNSIGNED_END = "For research only, not for diagnosis.</p>\n</body>\n</html>"
@@ -25,11 +26,12 @@ _SIGNATURE = re.compile(rb"<!-- slidelake wrote: ([0-9a-f ]+) -->\n\Z")
 
 
 def patient_folder(patient: str) -> str:
+    """Name a patient's folder, so that it never takes the name of the table of scores."""
     return file_name(f"{patient} " if patient.lower() == SCORES_FILE else patient)
 
 
 def require_room(out: Path, patients: Mapping[str, str]) -> None:
-    """Before any work. `patients` says whose each slide is, of those that will be drawn."""
+    """Check before any work that no file of the user's is in the way. `patients` gives each drawn slide's."""
     names = {Path(SCORES_FILE)}
     for slide, patient in patients.items():
         names.update(Path(patient_folder(patient), name) for name in _file_names([slide]))
@@ -41,18 +43,19 @@ def replace_prediction(out: Path, draft: Path) -> None:
 
     The table goes first and comes last, so wherever this stops, no page contradicts it.
     """
-    pages = sorted(draft.glob(f"*/{PAGE_FILE}"))
+    pages = sorted(draft.glob(f"*/{_PAGE_FILE}"))
     pictures = [file for page in pages for file in page.parent.iterdir() if file != page]
     for page in pages:
         _sign(page)
-    names, earlier = [file.relative_to(draft) for file in [*pages, *pictures, draft / SCORES_FILE]], _earlier_files(out)
+    names = [file.relative_to(draft) for file in [*pages, *pictures, draft / SCORES_FILE]]
+    earlier = _earlier_files(out)
     _require_free(out, names, earlier)
     for file in earlier:
         file.unlink(missing_ok=True)
     for name in names:
         (out / name).parent.mkdir(exist_ok=True)
         shutil.move(draft / name, out / name)
-    ended = [file.parent for file in earlier if file.name == PAGE_FILE and not file.exists()]
+    ended = [file.parent for file in earlier if file.name == _PAGE_FILE and not file.exists()]
     for folder in ended:
         with suppress(OSError):  # the user's own files are in it
             folder.rmdir()
@@ -73,12 +76,12 @@ def _require_free(out: Path, names: Iterable[Path], earlier: list[Path]) -> None
 
 
 def _earlier_files(out: Path) -> list[Path]:
-    """In the order to delete them: a page outlasts its files, since only it knows them."""
+    """List an earlier prediction's files in the order to delete them. A page follows its files, which it lists."""
     files = []
     with suppress(OSError), (out / SCORES_FILE).open("rb") as table:
         if _OUR_HEADER.match(table.read(1 << 16)):
             files.append(out / SCORES_FILE)
-    for page in sorted(out.glob(f"*/{PAGE_FILE}")):
+    for page in sorted(out.glob(f"*/{_PAGE_FILE}")):
         if not page.parent.is_symlink():  # nothing outside the folder is touched
             with suppress(OSError):
                 files += sorted(_files_of(page), key=lambda file: file == page)
@@ -92,7 +95,7 @@ def _sign(page: Path) -> None:
 
 
 def _files_of(page: Path) -> list[Path]:
-    """Those that are as `predict` wrote them, the page included."""
+    """List the page and those of its files that are still as `predict` wrote them."""
     text = page.read_bytes()
     if not (signature := _SIGNATURE.search(text)):
         return _files_of_unsigned(page, text.decode(errors="replace"))
@@ -112,7 +115,7 @@ def _files_of_unsigned(page: Path, text: str) -> list[Path]:
 
 
 def _file_names(slides: Iterable[str]) -> list[str]:
-    return [PAGE_FILE, *(file_name(slide) + ending for slide in slides for ending in _SLIDE_FILES)]
+    return [_PAGE_FILE, *(file_name(slide) + ending for slide in slides for ending in _SLIDE_FILES)]
 
 
 def _digest(file: Path, content: bytes) -> bytes:

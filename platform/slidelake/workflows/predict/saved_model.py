@@ -3,14 +3,12 @@
 import functools
 import hashlib
 import json
-import platform
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
-import yaml
 from torch import Tensor
 
 from slidelake._util.console import log
@@ -24,19 +22,15 @@ from slidelake.errors import InputError, counted, unknown
 from slidelake.models.network import Network
 from slidelake.tasks.kinds import AnyTask
 from slidelake.tasks.task import Bounds, Calibration, Task
+from slidelake.tracking.mlflow_internals import mlmodel_text
 from slidelake.training import novelty
 from slidelake.training.configuration import Configuration, baseline_name, configure
 from slidelake.workflows.predict.conditions import Names, without_names
-from slidelake.workflows.predict.training_set import (
-    lake_of_run,
-    names_of,
-    training_filters,
-    training_fingerprints,
-    training_names,
-)
+from slidelake.workflows.predict.training_set import TrainingSet, names_of
 
 FORMAT_VERSION = 2
-_CARD, _WEIGHTS = "model.json", "weights.safetensors"
+_CARD = "model.json"
+_WEIGHTS = "weights.safetensors"
 _CHECKSUM = "weights_sha256"
 
 
@@ -53,67 +47,69 @@ class Card(Settings):
     extractor: StoredExtractor
     slides: str
     patches: str | None
-    calibrations: list[Calibration]
-    """One for each member of the ensemble."""
+    calibrations: list[Calibration]  # one for each fit of the ensemble
     bounds: Bounds
     salt: str
-    trained_on: list[str]
-    """Salted digests of the training slides' fingerprints. Format 1 has digests of names among them."""
-    filter_versions: tuple[int, ...] = (FIRST_FILTER,)
-    """Of the tissue filter, on the training slides."""
+    trained_on: list[str]  # salted digests of the training slides' fingerprints and, in format 1, of names
+    filter_versions: tuple[int, ...] = (FIRST_FILTER,)  # of the tissue filter that cut the training slides
 
 
 @dataclass(frozen=True)
 class Confidential:
     """What a study's model knows only while it is in its lake."""
 
-    names: set[str]
-    """Of the training patients and their imported slides."""
-    slides: str
+    names: set[str]  # of the training patients and their imported slides
+    slides: str  # the study's conditions, as they were written
     patches: str | None
-    """The study's conditions as they were written."""
-    withheld: int
-    """How many names those hold."""
+    withheld: int  # how many names those conditions hold
 
 
 @dataclass(frozen=True)
 class Model:
+    """A trained ensemble, with all that is needed to apply it to new slides."""
+
     card: Card
-    tensors: dict[str, Tensor]
-    """`member.N.NAME` for the networks, and `reference.N.NAME` for what training slides looked like."""
+    tensors: dict[
+        str, Tensor
+    ]  # `member.N.NAME` for networks, and `reference.N.NAME` for what training slides were like
     confidential: Confidential | None = None
 
     @property
     def conditions(self) -> tuple[str, str | None]:
-        """On slides, and on patches."""
+        """The SQL conditions that choose slides, and patches."""
         source = self.confidential or self.card
         return source.slides, source.patches
 
     @functools.cached_property
     def configuration(self) -> Configuration:
+        """The settings that the fits were trained with."""
         return configure(self.card.settings, self.card.task, "The model")
 
     @property
     def task(self) -> Task:
+        """The task, with the configuration's loss."""
         return self.configuration.adapt(self.card.task)
 
     def networks(self) -> list[Network]:
+        """Build the ensemble's networks, ready to predict."""
         networks = []
         for state in self.states("member"):
-            networks.append(network := self.configuration.network(self.card.extractor.dim, self.card.task).eval())
+            network = self.configuration.network(self.card.extractor.dim, self.card.task)
             network.load_state_dict(state)
+            networks.append(network.eval())
         return networks
 
     def states(self, kind: str) -> list[dict[str, Tensor]]:
+        """Return each fit's tensors of one kind, `member` or `reference`."""
         states: dict[int, dict[str, Tensor]] = {}
         for key, tensor in self.tensors.items():
-            own_kind, number, name = key.split(".", 2)
-            if own_kind == kind:
+            prefix, number, name = key.split(".", 2)
+            if prefix == kind:
                 states.setdefault(int(number), {})[name] = tensor
         return [states[number] for number in sorted(states)]
 
     def was_trained_on(self, slide: Mapping[str, Any], fingerprints: Iterable[str]) -> bool:
-        """Whether it knows a row of `slides`: by its content or, in its lake or in format 1, by name."""
+        """Tell whether it knows a row of `slides`: by its content or, in its lake or in format 1, by name."""
         names = names_of([slide])
         if self.confidential and not names.isdisjoint(self.confidential.names):
             return True
@@ -124,17 +120,17 @@ class Model:
         return set(self.card.trained_on)
 
     def save(self, folder: Path) -> None:
-        """The folder is also an MLflow model."""
-        if folder.exists() and not (folder / _CARD).exists() and (folder.is_file() or _would_overwrite(folder)):
-            raise InputError(f"{folder} holds files that the model's would replace. Give it a folder of its own.")
+        """Write the model into a folder, which is then also an MLflow model."""
         weights = safetensors.torch.save(self.tensors)
         card = self.card.model_dump(mode="json") | {_CHECKSUM: hashlib.sha256(weights).hexdigest()}
         files = {
             _CARD: json.dumps(card, indent=1).encode(),
             _WEIGHTS: weights,
-            "MLmodel": _describe_for_mlflow().encode(),
+            "MLmodel": mlmodel_text().encode(),
             "requirements.txt": f"slidelake>={__version__}\n".encode(),
         }
+        if folder.is_file() or (not (folder / _CARD).exists() and any((folder / name).exists() for name in files)):
+            raise InputError(f"{folder} holds files that the model's would replace. Give it a folder of its own.")
         for name, content in files.items():
             with replacing(folder / name) as draft:
                 draft.write_bytes(content)
@@ -147,6 +143,7 @@ class Model:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Read a model's folder, of this or an earlier format, and check that it is whole."""
         try:
             values = json.loads((folder / _CARD).read_bytes())
             if (version := values["format_version"]) > FORMAT_VERSION:
@@ -177,7 +174,7 @@ class Model:
     def from_run(
         cls, store: Store, run: runs.Run, *, population: str | None = None, configuration: str | None = None
     ) -> Self:
-        """By default, the configuration that did best on inner validation."""
+        """Assemble a run's model from its stored fits. The default configuration is the best on inner validation."""
         populations = run.record["populations"]
         if population is None and len(populations) > 1:
             raise InputError(f"{run.study} has a model for each of {', '.join(populations)}. Choose with --population.")
@@ -186,33 +183,36 @@ class Model:
         described = populations[population]
         if (configuration := configuration or described["best"]) not in described["configurations"]:
             raise unknown("configuration", configuration, described["configurations"])
-        own = described["configurations"][configuration]
-        extractor = StoredExtractor(**described["extractors"][own["settings"]["extractor"]])
-        linear = described["configurations"][baseline_name(extractor.name)]
-        stored = runs.read_fits(store, [*own["final"], *linear["final"]], ["record", "checkpoint"])
+        chosen = described["configurations"][configuration]
+        extractor = StoredExtractor(**described["extractors"][chosen["settings"]["extractor"]])
+        baseline = described["configurations"][baseline_name(extractor.name)]
+        stored = runs.read_fits(store, [*chosen["final"], *baseline["final"]], ["record", "checkpoint"])
         tensors = {
             f"{kind}.{number}.{name}": tensor
-            for kind, keys in (("member", own["final"]), ("reference", linear["final"]))
+            for kind, keys in (("member", chosen["final"]), ("reference", baseline["final"]))
             for number, key in enumerate(keys)
             for name, tensor in safetensors.torch.load(stored[key]["checkpoint"]).items()
             if name.startswith(novelty.PREFIX) == (kind == "reference")
         }
-        slides, patches = run.record["study"]["slides"], run.record["study"]["patches"]
+        slides = run.record["study"]["slides"]
+        patches = run.record["study"]["patches"]
+        training = TrainingSet(store, run, population)
         patients = [name for _, name in run.record["patients"]]
-        names = Names.in_lake(lake_of_run(store, run), filter(None, [slides, patches]), patients)
+        names = Names.in_lake(training.snapshot, filter(None, [slides, patches]), patients)
         shared_slides, in_slides = without_names(slides, names)
         shared_patches, in_patches = without_names(patches, names) if patches else (None, 0)
         if "scoring" in run.record:
-            calibrations, bounds = own["calibrations"], own["bounds"]
+            calibrations = chosen["calibrations"]
+            bounds = chosen["bounds"]
         else:
-            calibrations = [json.loads(stored[key]["record"])["calibration"] for key in own["final"]]
-            calibrations, bounds = _from_format_1(described["task"], calibrations, own["margin"])
+            calibrations = [json.loads(stored[key]["record"])["calibration"] for key in chosen["final"]]
+            calibrations, bounds = _from_format_1(described["task"], calibrations, chosen["margin"])
         card = Card(
             code_version=run.record["code_version"],
             study=run.study,
             population=population,
             configuration=configuration,
-            settings=own["settings"],
+            settings=chosen["settings"],
             task=described["task"],
             extractor=extractor,
             slides=shared_slides,
@@ -220,11 +220,10 @@ class Model:
             calibrations=calibrations,
             bounds=bounds,
             salt=run.id,
-            trained_on=sorted(_salted(run.id, training_fingerprints(store, run, population, extractor.name))),
-            filter_versions=tuple(sorted(training_filters(store, run, population, extractor.name))),
+            trained_on=sorted(_salted(run.id, training.fingerprints(extractor.name))),
+            filter_versions=training.filter_versions(extractor.name),
         )
-        confidential = Confidential(training_names(store, run, population), slides, patches, in_slides + in_patches)
-        return cls(card, tensors, confidential)
+        return cls(card, tensors, Confidential(training.names(), slides, patches, in_slides + in_patches))
 
 
 def _from_format_1(
@@ -241,20 +240,5 @@ def _from_format_1(
 
 
 def _salted(salt: str, texts: Iterable[str]) -> set[str]:
-    """The salt keeps two models from showing which slides they have in common."""
+    """Digest each text with the salt, which keeps two models from showing which slides they have in common."""
     return {digest(salt, text)[:16] for text in texts}
-
-
-def _would_overwrite(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (_WEIGHTS, "MLmodel", "requirements.txt"))
-
-
-def _describe_for_mlflow() -> str:
-    """MLflow drops parameters that a signature does not declare, and each needs a default."""
-    defaults = [("patient_regex", "string", ""), ("weights", "string", ""), ("mpp", "double", 0.0)]
-    signature = {
-        "inputs": json.dumps([{"type": "string"}]),
-        "params": json.dumps([{"name": name, "type": kind, "default": default} for name, kind, default in defaults]),
-    }
-    flavour = {"loader_module": "slidelake.tracking.flavour", "python_version": platform.python_version()}
-    return yaml.safe_dump({"flavors": {"python_function": flavour}, "signature": signature})

@@ -22,31 +22,34 @@ _ALONE_AT_ONCE = 2048
 class Evidence(NamedTuple):
     """A value for each of a patient's patches, whether or not training sampled them."""
 
-    scores: np.ndarray
-    """What the model predicts from that patch alone."""
-    attention: np.ndarray
-    """Its weight in the prediction, where 1 is an even share."""
+    scores: np.ndarray  # what the model predicts from that patch alone
+    attention: np.ndarray  # its weight in the prediction, where 1 is an even share
 
     def split(self, lengths: Sequence[int]) -> list["Evidence"]:
+        """Divide a patient's values among slides with these numbers of patches."""
         ends = np.cumsum(lengths)[:-1]
         return list(map(Evidence, np.split(self.scores, ends), np.split(self.attention, ends)))
 
 
 class Scorer:
+    """Applies a model's ensemble to one patient at a time."""
+
     def __init__(self, model: Model, device: torch.device) -> None:
-        self._model, self._device = model, device
+        self._model = model
+        self._device = device
         self._networks = [network.to(device) for network in model.networks()]
         self._stacks = [Stack([network], device) for network in self._networks]
         self._references = model.states("reference")
 
     def predict(self, patches: Patches) -> Columns:
-        """Through the same bags and the same code as a study's own predictions."""
+        """Predict with the same bags and the same code as a study's own predictions."""
         self._require_usable(patches)
         bagging = self._model.configuration.bagging
         pool = Pool([patches], [len(patches.vectors)], patches.vectors.shape[1], self._device)
         if bagging.k:
             pool.clusters[bagging.k] = list(cluster_patients([patches.vectors], bagging.k, self._device))
-        only, draws = np.zeros((1, 1), int), pool.sampler(bagging).draws
+        only = np.zeros((1, 1), int)  # one fit, and one patient
+        draws = pool.sampler(bagging).draws
         return self._decode([stack.evaluate(pool, only, bagging, draws=draws)[0][0] for stack in self._stacks])
 
     def _require_usable(self, patches: Patches) -> None:
@@ -58,13 +61,15 @@ class Scorer:
             raise SlideError(f"{configuration.model} takes up to {limit:,} patches. Train it with a bag_size")
 
     def novelty(self, vectors: np.ndarray) -> float:
-        """Of one slide. Above 1, it is unlike the training patients."""
+        """Measure how unlike the training patients one slide is. Above 1, it counts as unfamiliar."""
         mean = torch.from_numpy(vectors.mean(axis=0, dtype=np.float32))[None]
         return float(np.median([novelty(reference, mean).item() for reference in self._references]))
 
     @torch.no_grad()
     def explain(self, patches: Patches, prediction: Columns) -> Evidence:
-        features, count = torch.tensor(patches.vectors, device=self._device), len(patches.vectors)
+        """Find each patch's score and attention. With several classes, the score is for the predicted one."""
+        features = torch.tensor(patches.vectors, device=self._device)
+        count = len(features)
         positions = torch.zeros(count, 3) if patches.positions is None else torch.from_numpy(patches.positions)
         positions = positions.to(self._device)
 
@@ -83,12 +88,12 @@ class Scorer:
         shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0))
         attention = torch.zeros(count)
         for rows in shuffled.tensor_split(1 if size == "all" else math.ceil(count / size)):
-            own = bag((rows := rows.sort().values)[None])
-            attention[rows] = len(rows) * torch.cat([it.attention(own) for it in self._networks]).mean(0).cpu()
+            rows = rows.sort().values
+            batch = bag(rows[None])
+            shares = torch.cat([network.attention(batch) for network in self._networks])
+            attention[rows] = len(rows) * shares.mean(0).cpu()
         return Evidence(scores.astype(np.float32), attention.numpy())
 
     def _decode(self, outputs: list[torch.Tensor]) -> Columns:
-        pairs = zip(outputs, self._model.card.calibrations, strict=True)
-        return ensemble(
-            [self._model.task.decode(own.double().cpu().numpy(), calibration) for own, calibration in pairs]
-        )
+        arrays = [output.double().cpu().numpy() for output in outputs]
+        return ensemble(list(map(self._model.task.decode, arrays, self._model.card.calibrations)))

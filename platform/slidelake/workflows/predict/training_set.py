@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from slidelake._util.console import log
-from slidelake.data.sql.bag_rows import PatientKey
 from slidelake.data.store.fingerprints import fingerprints
 from slidelake.data.store.runs import Run
 from slidelake.data.store.schemas import FIRST_FILTER
@@ -12,53 +11,48 @@ from slidelake.data.store.store import Store
 from slidelake.errors import InputError
 
 
-def lake_of_run(store: Store, run: Run) -> Store:
-    """As the run saw it or, if a purge has erased that snapshot, as it is now."""
-    try:
-        return store.kept(run.record["snapshot"])
-    except InputError:
-        return store
-
-
 def names_of(slides: Iterable[Mapping[str, Any]]) -> set[str]:
-    """Of these rows of `slides`: their patients' and, where there is no slide file, their own."""
+    """Return the names of these slides' patients, and the own names of slides that have no file, in lower case."""
     names = (name for row in slides for name in (row["patient"], None if row["digest"] else row["slide"]))
     return {name.casefold() for name in names if name}
 
 
-def training_names(store: Store, run: Run, population: str) -> set[str]:
-    patients = _fitted_patients(run, population)
-    return {name.casefold() for _, name in patients} | names_of(_slides_of(store, patients))
+class TrainingSet:
+    """The patients whom any fit of a run's final model was trained or validated on."""
 
+    def __init__(self, store: Store, run: Run, population: str) -> None:
+        self._store = store
+        self._run = run
+        self._record = run.record["populations"][population]
+        refitted = run.record["study"]["final"] == "refit"
+        final = [split for split in self._record["splits"] if (split["fold"] is None) == refitted]
+        self._positions = {position for split in final for position in split["train"] + split["validation"]}
+        self._patients = {tuple(self._record["patients"][position]) for position in self._positions}
+        try:
+            self.snapshot = store.kept(run.record["snapshot"])
+        except InputError:  # a purge has erased it
+            self.snapshot = store
 
-def training_fingerprints(store: Store, run: Run, population: str, extractor: str) -> set[str]:
-    described, patients = run.record["populations"][population], _fitted_patients(run, population)
-    if "fingerprints" in described:
-        recorded = described["fingerprints"][extractor]
-        return {fingerprint for number in patients.values() for fingerprint in recorded[number]}
-    store = lake_of_run(store, run)  # runs of format 1 recorded none, so the slides are read
-    found = fingerprints(store, extractor, _slides_of(store, patients))
-    if not any(found.values()):
-        log.warning("The training slides of %s have left the lake, so its model cannot recognise them.", run.study)
-    return {fingerprint for own in found.values() for fingerprint in own}
+    def names(self) -> set[str]:
+        """Return the names of the patients and of their imported slides, in lower case."""
+        return {name.casefold() for _, name in self._patients} | names_of(self._slides(self._store))
 
+    def fingerprints(self, extractor: str) -> set[str]:
+        """Return the fingerprints of their slides. Runs of format 1 recorded none, so their slides are read."""
+        if recorded := self._record.get("fingerprints"):
+            return {fingerprint for position in self._positions for fingerprint in recorded[extractor][position]}
+        by_slide = fingerprints(self.snapshot, extractor, self._slides(self.snapshot))
+        if not any(by_slide.values()):
+            study = self._run.study
+            log.warning("The training slides of %s have left the lake, so its model cannot recognise them.", study)
+        return set().union(*by_slide.values())
 
-def training_filters(store: Store, run: Run, population: str, extractor: str) -> set[int]:
-    """The versions of the tissue filter that cut the training slides."""
-    store = lake_of_run(store, run)
-    patients = _fitted_patients(run, population)
-    stored = store.extractors().get(extractor)
-    entries = store.contents(stored).current.values() if stored else []
-    return {entry.filter_version or FIRST_FILTER for entry in entries if (entry.cohort, entry.patient) in patients}
+    def filter_versions(self, extractor: str) -> tuple[int, ...]:
+        """Return the versions of the tissue filter that cut their slides."""
+        stored = self.snapshot.extractors().get(extractor)
+        entries = self.snapshot.contents(stored).current.values() if stored else []
+        trained_on = [entry for entry in entries if (entry.cohort, entry.patient) in self._patients]
+        return tuple(sorted({entry.filter_version or FIRST_FILTER for entry in trained_on}))
 
-
-def _fitted_patients(run: Run, population: str) -> dict[PatientKey, int]:
-    """Those whom any member of the final model was trained or validated on, each with their number in the run."""
-    described, refitted = run.record["populations"][population], run.record["study"]["final"] == "refit"
-    final = [split for split in described["splits"] if (split["fold"] is None) == refitted]
-    numbers = {number for split in final for number in split["train"] + split["validation"]}
-    return {(cohort, name): number for number, (cohort, name) in enumerate(described["patients"]) if number in numbers}
-
-
-def _slides_of(store: Store, patients: Mapping[PatientKey, int]) -> list[dict[str, Any]]:
-    return [row for row in store["slides"].read().to_pylist() if (row["cohort"], row["patient"]) in patients]
+    def _slides(self, store: Store) -> list[dict[str, Any]]:
+        return [row for row in store["slides"].read().to_pylist() if (row["cohort"], row["patient"]) in self._patients]
