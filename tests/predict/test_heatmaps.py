@@ -34,17 +34,20 @@ def read_tiles(path):
     tiles = json.loads(path.read_text())["features"]
     measured = [tile["properties"]["measurements"] for tile in tiles]
     outlines = np.array([tile["geometry"]["coordinates"][0] for tile in tiles])
-    return outlines, *(np.array([it[name] for it in measured]) for name in ("score", "attention"))
+    return outlines, *(np.array([tile[name] for tile in measured]) for name in ("score", "attention"))
 
 
 def read_panels(path):
     """The colour at the middle of each patch, in each picture that the PNG frames."""
     pixels = np.asarray(Image.open(path)).astype(int)
-    frames = [it for it in ndimage.find_objects(ndimage.label(pixels.min(axis=2) < 250)[0]) if pixels[it].shape[0] > 99]
-    panels = [pixels[it] for it in sorted(frames, key=lambda it: it[1].start)]
+    frames = [
+        box for box in ndimage.find_objects(ndimage.label(pixels.min(axis=2) < 250)[0]) if pixels[box].shape[0] > 99
+    ]
+    panels = [pixels[frame] for frame in sorted(frames, key=lambda frame: frame[1].start)]
     middles = [(np.arange(count) + 0.5) / count for count in GRID]
     return [
-        it[np.ix_(*((at * side).astype(int) for at, side in zip(middles, it.shape, strict=False)))] for it in panels
+        panel[np.ix_(*((at * side).astype(int) for at, side in zip(middles, panel.shape, strict=False)))]
+        for panel in panels
     ]
 
 
@@ -166,9 +169,9 @@ def test_no_output_shows_the_label_or_the_macro_image(model, lake, tmp_path):
     lake.predict(model, path, out=tmp_path / "out")
     page = (tmp_path / "out" / "s" / "index.html").read_text()
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert [it.startswith("data:image/") for it in sources] == [True, True]
+    assert [source.startswith("data:image/") for source in sources] == [True, True]
     assert "For research only" in page
-    inlined = [io.BytesIO(base64.b64decode(it.partition(",")[2])) for it in sources]
+    inlined = [io.BytesIO(base64.b64decode(source.partition(",")[2])) for source in sources]
     for picture in [*inlined, *(tmp_path / "out").rglob("*.png")]:
         assert np.abs(np.asarray(Image.open(picture)) - np.array([0, 255, 0])).max(axis=2).min() > 50
 

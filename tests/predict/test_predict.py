@@ -54,7 +54,7 @@ def test_the_command_needs_no_lake_and_no_ray(model, cli, tmp_path, monkeypatch)
     assert (row["class_gt50"], row["class_median"], row["unfamiliar"]) == ("positive", "positive", "False")
     assert "Scored 1 patient from 1 slide" in ended.err
     assert "split" not in ended.err
-    assert sorted(str(it.relative_to(tmp_path)) for it in tmp_path.rglob("*") if it.is_file()) == [
+    assert sorted(str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*") if file.is_file()) == [
         "new.svs",
         *(f"out/new/{name}" for name in ("index.html", "new.geojson", "new.heatmap.png", "new.top.png")),
         "out/predictions.csv",
@@ -114,7 +114,9 @@ def test_a_model_of_imported_vectors_takes_only_those(tmp_path):
     lake, random = slidelake.open(tmp_path / "lake", ray=False), np.random.default_rng(0)
     for number in range(16):
         write_features(tmp_path / "own" / f"p{number}.h5", random.normal(number / 4, 1, (8, 6)))
-    (tmp_path / "labels.csv").write_text("patient,share\n" + "".join(f"p{it},{6 * it}\n" for it in range(16)))
+    (tmp_path / "labels.csv").write_text(
+        "patient,share\n" + "".join(f"p{number},{6 * number}\n" for number in range(16))
+    )
     lake.import_features("own", tmp_path / "own", extractor="theirs")
     lake.add_labels("own", tmp_path / "labels.csv")
     train(lake, study("theirs", external={}, grid={"extractor": "theirs", "model": "linear"}))
@@ -124,7 +126,7 @@ def test_a_model_of_imported_vectors_takes_only_those(tmp_path):
     write_features(tmp_path / "new" / "unplaced.h5", vectors, coordinates=False)
     scores = lake.predict("theirs", tmp_path / "new", out=(out := tmp_path / "out"))
     assert scores["prediction"].to_pylist() == pytest.approx([72, 72], abs=15)
-    assert sorted(it.name for it in (out / "placed").iterdir()) == ["index.html", "placed.heatmap.png"]
+    assert sorted(file.name for file in (out / "placed").iterdir()) == ["index.html", "placed.heatmap.png"]
     assert "without coordinates" in (out / "unplaced" / "index.html").read_text()
 
     with pytest.raises(InputError, match="trained on imported vectors"):
@@ -160,7 +162,7 @@ def test_hostile_names_stay_text(model, lake, tmp_path):
     assert "&lt;script&gt;" in text
     assert "<script" not in text
     assert "<b>" not in text
-    assert {row["patient"] for row in read_scores(out)} == {f"'{it}" if it[0] == "=" else it for it in names}
+    assert {row["patient"] for row in read_scores(out)} == {f"'{name}" if name[0] == "=" else name for name in names}
 
 
 def test_wrong_use_ends_with_status_2(world, model, cli, tmp_path):

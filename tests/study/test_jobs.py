@@ -51,7 +51,7 @@ def test_a_job_names_real_encoders_and_settings(job, tmp_path):
     assert study.name == job.stem
     wanted = [resolve(request, Store(str(tmp_path))) for request in study.extractors.values()]
     assert len(wanted) == len(study.extractor_names)
-    models = [it.model for it in configurations(study).values()]
+    models = [configuration.model for configuration in configurations(study).values()]
     assert models.count("linear") == len(wanted)
     assert job.stem != "hrd-internal" or len(models) - len(wanted) == 54
 
@@ -104,7 +104,7 @@ def scaled_down(job, folder):
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.stem)
 def test_a_job_runs_from_slides_to_its_report(job, small_lake):
     study = scaled_down(job, small_lake)
-    in_effect = {key for it in configurations(load_study(study)).values() for key in it.flat()}
+    in_effect = {key for each in configurations(load_study(study)).values() for key in each.flat()}
     study["grid"] |= {key: value for key, value in SMALL.items() if key in in_effect}
     store = Store(str(small_lake / "lake"))
     resources = Resources(ray=job == JOBS[0])  # the first embeds and trains through Ray; the others save its seconds

@@ -17,7 +17,7 @@ from tests.predict.cohort import new_slide, train, write_encoder
 from tests.store.filling import fill, vectors_of
 from tests.study.cohorts import add_cohort
 
-HOME, AWAY = (f"SELECT cohort, patient, HRD AS target FROM labels WHERE cohort = '{it}'" for it in ("home", "away"))
+HOME, AWAY = (f"SELECT cohort, patient, HRD AS target FROM labels WHERE cohort = '{name}'" for name in ("home", "away"))
 STUDY = {"name": "s", "patients": HOME, "task": "regression", "grid": {"extractor": "a", "model": "linear"}}
 STUDY |= {"folds": 2, "resamples": 100}
 EXTERNAL = STUDY | {"external": {"away": AWAY}}

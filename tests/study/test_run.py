@@ -22,7 +22,7 @@ from slidelake.workflows.study.run_study import run_study
 from slidelake.workflows.study.study_file import load_study
 from tests.study.cohorts import add_cohort, write_vectors
 
-HOME, AWAY = (f"SELECT cohort, patient, HRD AS target FROM labels WHERE cohort = '{it}'" for it in ("home", "away"))
+HOME, AWAY = (f"SELECT cohort, patient, HRD AS target FROM labels WHERE cohort = '{name}'" for name in ("home", "away"))
 QUICK = {"extractor": "a", "width": 8, "epochs": 2, "batch_size": 8, "learning_rate": 0.02}
 LINEAR = {"extractor": "a", "model": "linear"}
 STUDY = {"name": "s", "patients": HOME, "task": {"kind": "regression", "thresholds": [">42"]}, "grid": LINEAR}
@@ -79,7 +79,7 @@ def test_selected_follows_inner_validation_fold_by_fold(lake, monkeypatch):
     run(lake, grid=QUICK | {"learning_rate": [1e-6, 0.05]}, task="regression")
     slow, quick, _, selected, _ = seen
     for chosen, *rivals in zip(selected.fits, slow.fits, quick.fits, strict=True):
-        assert chosen.validation == max(it.validation for it in rivals) > min(it.validation for it in rivals)
+        assert chosen.validation == max(fit.validation for fit in rivals) > min(fit.validation for fit in rivals)
 
 
 def test_a_stopped_study_resumes_and_a_finished_one_does_nothing(lake, monkeypatch):
@@ -258,14 +258,16 @@ def test_a_given_split_is_used(lake):
 
 def test_refit_trains_on_the_whole_cohort_once_per_seed(lake):
     splits = described(run(lake, final="refit", folds=0, seeds=[0, 1], external={"away": AWAY}))["splits"]
-    assert [(len(it["train"]), len(it["validation"]), len(it["test"])) for it in splits] == [(30, 10, 0)] * 2
+    assert [(len(split["train"]), len(split["validation"]), len(split["test"])) for split in splits] == [
+        (30, 10, 0)
+    ] * 2
     assert lake.sql("SELECT DISTINCT split, cohort FROM predictions").fetchall() == [("away", "away")]
 
 
 def test_each_kind_of_upsampling_is_compared_with_none(lake):
     run(lake, grid=QUICK | {"upsampling": [False, True], "beta": [0.2, 0.9], "epochs": 1})
     pairs = lake.sql("SELECT DISTINCT configuration FROM metrics WHERE versus = 'a attmil upsampling=false'").fetchall()
-    assert {(f"a attmil upsampling=true beta={it}",) for it in (0.2, 0.9)} <= set(pairs)
+    assert {(f"a attmil upsampling=true beta={beta}",) for beta in (0.2, 0.9)} <= set(pairs)
 
 
 def test_upsampling_adds_what_the_named_query_shows_from_the_training_fold_alone(lake, monkeypatch):

@@ -41,7 +41,9 @@ def folder(tmp_path_factory, plain_report):
         for number in range(24):
             write_features(folder / name / f"patient{number}.h5", random.normal(strength * number, 1, (8, 6)))
         lake.import_features("own", folder / name, extractor=name)
-    (folder / "labels.csv").write_text("patient,share\n" + "".join(f"patient{it},{4 * it}\n" for it in range(24)))
+    (folder / "labels.csv").write_text(
+        "patient,share\n" + "".join(f"patient{number},{4 * number}\n" for number in range(24))
+    )
     lake.add_labels("own", folder / "labels.csv")
     lake.run(STUDY)
     return folder
@@ -88,7 +90,7 @@ def test_the_saved_view_ranks_the_configurations_by_the_lake_s_numbers(logged):
 def test_each_fit_is_a_child_with_its_curves_and_checkpoint(logged, tmp_path):
     client, (parent,) = client_of(logged), search(logged, "run_name = 'signal attmil'")
     children = search(logged, f"tags.`mlflow.parentRunId` = '{parent.info.run_id}'", order_by=["params.fold"])
-    assert [(it.data.params["fold"], it.info.status) for it in children] == [("0", "FINISHED"), ("1", "FINISHED")]
+    assert [(run.data.params["fold"], run.info.status) for run in children] == [("0", "FINISHED"), ("1", "FINISHED")]
     logged.export_model(STUDY["name"], tmp_path, configuration="signal attmil")
     members = safetensors.torch.load_file(tmp_path / "weights.safetensors")
     query = (
@@ -96,7 +98,7 @@ def test_each_fit_is_a_child_with_its_curves_and_checkpoint(logged, tmp_path):
     )
     for fold, child in enumerate(children):
         for curve in ("training_loss", "validation_loss"):
-            assert sorted(it.step for it in client.get_metric_history(child.info.run_id, curve)) == [0, 1, 2]
+            assert sorted(metric.step for metric in client.get_metric_history(child.info.run_id, curve)) == [0, 1, 2]
         assert child.data.metrics["fit/pearson"] == pytest.approx(logged.sql(query, fold=fold).fetchall()[0][0])
         path = client.download_artifacts(child.info.run_id, "checkpoint.safetensors", str(tmp_path))
         assert safetensors.torch.load_file(path)["head.weight"].equal(members[f"member.{fold}.head.weight"])
@@ -229,7 +231,7 @@ def test_a_sqlite_file_elsewhere_keeps_its_artifacts_beside_it(copy, logged, tmp
 
 def test_the_model_is_registered_and_loaded_by_uri(logged, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    files, name = [str(folder / "signal" / f"patient{it}.h5") for it in (2, 20)], STUDY["name"]
+    files, name = [str(folder / "signal" / f"patient{number}.h5") for number in (2, 20)], STUDY["name"]
     expected, uri = logged.predict(name, *files), f"runs:/{best_run(logged).info.run_id}/model"
     assert logged.predict(uri, *files) == expected
     with monkeypatch.context() as patch:

@@ -243,5 +243,5 @@ def _exact_name(measure: _Measure) -> str:
     """Spell a measure with slashes, which no plain name has, and with code points, so that `<50` and `>50` differ."""
     split, metric = (re.sub(r"\W", lambda sign: f"-{ord(sign[0]):X}-", part) or "-" for part in measure)
     if len(split + metric) > _LONGEST_NAME:
-        split, metric = split[:80], f"{metric[:80]}.{digest(measure)[:16]}"
+        return f"{split[:80]}/{metric[:80]}.{digest(measure)[:16]}/value"
     return f"{split}/{metric}/value"

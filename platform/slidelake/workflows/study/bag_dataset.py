@@ -1,7 +1,7 @@
 """The bags of the patients whom a query names."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -13,7 +13,7 @@ from slidelake._util import remote
 from slidelake._util.console import log
 from slidelake.data.sql.bag_rows import Part, assemble_bags, read_slides
 from slidelake.data.sql.session import Session
-from slidelake.data.store.store import Store, StoredExtractor
+from slidelake.data.store.store import Store
 from slidelake.data.store.upkeep import lease
 from slidelake.errors import InputError, SlidelakeError, counted
 from slidelake.models.bag import Patches, join_slides
@@ -22,10 +22,16 @@ from slidelake.models.bag import Patches, join_slides
 class BagDataset(Dataset[dict[str, Any]]):
     """An item is a patient's row, with `features` (patches, dim) and, where known, `positions` (patches, 3)."""
 
-    def __init__(self, rows: Sequence[Mapping[str, Any]], read: Callable[[int], Patches], bag_size: int | None) -> None:
+    def __init__(
+        self, snapshot: Store, extractor: str, rows: list[dict[str, Any]], bags: list[list[Part]], bag_size: int | None
+    ) -> None:
         self.rows = rows
-        self._read = read
+        self._bags = bags
         self._bag_size = bag_size
+        self._snapshot = snapshot
+        self._lake = Store(snapshot.root)
+        self._extractor = snapshot.extractor(extractor)
+        lease(self, [snapshot["slides"], snapshot.vectors(self._extractor)])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -33,10 +39,24 @@ class BagDataset(Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         if (worker := torch.utils.data.get_worker_info()) and not hasattr(worker.dataset, "_spawned"):
             raise RuntimeError('Lance hangs after a fork. Give the DataLoader multiprocessing_context="spawn".')
-        vectors, positions = self._read(range(len(self))[index])
+        try:
+            vectors, positions = self._read(self._snapshot, self._bags[index])
+        except OSError as error:
+            if remote.is_out_of_reach(error):
+                raise
+            vectors, positions = self._read(self._lake, self._bags[index])  # the snapshot was freed despite the lease
         chosen = torch.randperm(len(vectors))[: self._bag_size].sort().values
         item = {**self.rows[index], "features": torch.from_numpy(vectors)[chosen].float()}
         return item if positions is None else item | {"positions": torch.from_numpy(positions)[chosen]}
+
+    def _read(self, store: Store, parts: list[Part]) -> Patches:
+        if self._lake.extractors().get(self._extractor.name) != self._extractor:
+            raise SlidelakeError(f"{self._extractor.name} has been removed from the lake. Call bags again.")
+        contents = store.contents(self._extractor)
+        for part in parts:
+            if (entry := contents.current.get((part.cohort, part.slide))) is None or not part.is_of(entry):
+                raise SlidelakeError(f"{part.slide} has been removed from {part.cohort}, or replaced. Call bags again.")
+        return join_slides(read_slides(contents, parts))
 
     def collate_fn(self, bags: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Pad bags with zeros into one batch, whose `mask` (bags, patches) is true for real patches.
@@ -77,33 +97,4 @@ def bag_dataset(
     bags = assemble_bags(session, extractor, list(rows), slides=slides, patches=patches)
     if len(bags) < len(rows):
         log.warning("Left out %s without vectors of %s.", counted(len(rows) - len(bags), "patient"), extractor)
-    reader = _BagReader(frozen, frozen.extractor(extractor), list(bags.values()))
-    return BagDataset([rows[patient] for patient in bags], reader, bag_size)
-
-
-class _BagReader:
-    """Reads from a snapshot, which it leases. If that is freed all the same, it finds the slides where they now are."""
-
-    def __init__(self, snapshot: Store, extractor: StoredExtractor, bags: list[list[Part]]) -> None:
-        self._store = snapshot
-        self._extractor = extractor
-        self._bags = bags
-        self._lake = Store(snapshot.root)
-        lease(self, [snapshot["slides"], snapshot.vectors(extractor)])
-
-    def __call__(self, number: int) -> Patches:
-        try:
-            return self._read_from(self._store, self._bags[number])
-        except OSError as error:
-            if remote.is_out_of_reach(error):
-                raise
-        return self._read_from(self._lake, self._bags[number])
-
-    def _read_from(self, store: Store, parts: list[Part]) -> Patches:
-        if self._lake.extractors().get(self._extractor.name) != self._extractor:
-            raise SlidelakeError(f"{self._extractor.name} has been removed from the lake. Call bags again.")
-        contents = store.contents(self._extractor)
-        for part in parts:
-            if (entry := contents.current.get((part.cohort, part.slide))) is None or not part.is_of(entry):
-                raise SlidelakeError(f"{part.slide} has been removed from {part.cohort}, or replaced. Call bags again.")
-        return join_slides(read_slides(contents, parts))
+    return BagDataset(frozen, extractor, [rows[patient] for patient in bags], list(bags.values()), bag_size)
