@@ -38,6 +38,8 @@ class Scenario:
     seeds: int = 1
     sites: int = 0
     """They differ in severity alone, and each stays within a fold."""
+    tail: float = 0.3
+    """A continuous target is the exponential of this times the severity."""
 
 
 SCENARIOS = {
@@ -46,6 +48,8 @@ SCENARIOS = {
     "sites, noise": Scenario(0, sites=5),
     "sites, signal": Scenario(0.8, sites=5),
     "weak signal": Scenario(0.3),
+    "strong signal": Scenario(4, patients=80, tail=0.075),
+    "long tail": Scenario(4, patients=80),
     "20 sites, signal": Scenario(0.8, sites=20),
     "3 seeds, noise": Scenario(0, seeds=3),
     "3 seeds, signal": Scenario(0.8, seeds=3),
@@ -61,7 +65,7 @@ def draw_patients(random, scenario, named_task, count, sites):
     severity = scenario.signal * features[:, :4].sum(axis=1) / 2 + offsets + random.normal(size=count)
     death = random.exponential(size=count) * 1.5 * np.exp(-severity)
     loss = random.exponential(2, count)
-    target = np.exp(0.3 * severity) if isinstance(named_task, Regression) else severity > 0.6
+    target = np.exp(scenario.tail * severity) if isinstance(named_task, Regression) else severity > 0.6
     labelled = named_task.read(pa.table({"target": target, "time": np.minimum(death, loss), "event": death <= loss}))
     return features, labelled.task, labelled.targets, groups
 

@@ -99,3 +99,17 @@ def test_the_interval_of_a_skewed_error_covers():
         [bootstrap.interval(np.sqrt(weighted.mean(weights, own**2)), "error", 0) for own in errors]
     )
     assert 0.93 <= np.mean((low <= 3**0.5) & (high >= 3**0.5)) <= 0.97
+
+
+@pytest.mark.parametrize("hits", [30, 79])
+def test_the_interval_of_a_share_is_wilsons(hits):
+    bootstrap = Bootstrap(np.arange(80), 4000)
+    (weights,) = bootstrap.weights(np.arange(80))
+    found = bootstrap.interval(weighted.mean(weights, 1.0 * (np.arange(80) < hits)), "share", 0)
+    assert_allclose(found, stats.binomtest(hits, 80).proportion_ci(method="wilson"), atol=0.005)
+
+
+def test_a_few_odd_resamples_do_not_make_a_nearly_perfect_score_look_like_chance():
+    correlations = np.append(np.full(97, 0.998), [0.93] * 4)
+    low, _ = Bootstrap(np.arange(40), 0).interval(correlations, "correlation", 0)
+    assert 0.9 < low < 0.998 - 2 * correlations.std()

@@ -58,10 +58,7 @@ class Bootstrap:
         if _is_extreme(values[0], scale):
             return math.nan, math.nan
         least = _LEAST[scale]
-        share = (values[0] - least) / (1 - least)
-        # Symmetric in the log odds, which for a correlation is Fisher's z.
-        reach /= (1 - least) * share * (1 - share)
-        low, high = least + (1 - least) * special.expit(special.logit(share) + np.array([-reach, reach]))
+        low, high = least + (1 - least) * _wilson((values[0] - least) / (1 - least), reach / (1 - least), t)
         return min(low, values[0]), max(high, values[0])
 
     def lowest_if_perfect(self, pairs: int) -> float:
@@ -92,6 +89,13 @@ class Bootstrap:
         # Units that are few and move together look more alike than they are.
         unseen = self._units / (self._units - 1 - dependence)
         return math.sqrt(resampled.var() * (1 + dependence) * unseen)
+
+
+def _wilson(share: float, reach: float, t: float) -> Array:
+    """Return Wilson's interval, for as many trials as would make a symmetric one `share` ± `reach`."""
+    # Near 0 and 1, a few odd resamples would pull it far away. It is pulled no more than for one miss in those trials.
+    pull = min(reach**2 / (share * (1 - share)), t * reach)
+    return ((share + pull / 2 + np.array([-1, 1]) * np.sqrt(reach**2 + pull**2 / 4)) / (1 + pull)).clip(0, 1)
 
 
 def _is_extreme(value: float, scale: Scale) -> bool:
