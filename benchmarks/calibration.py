@@ -15,10 +15,11 @@ import torch
 from slidelake.tasks.classification import Classification
 from slidelake.tasks.regression import Regression
 from slidelake.tasks.survival import Survival
+from slidelake.training.configuration import configure
 from slidelake.training.splits import Splitter
 from slidelake.workflows.study import scoring
 from slidelake.workflows.study.estimates import metric_rows
-from slidelake.workflows.study.scoring import Candidate, Design, Fit
+from slidelake.workflows.study.scoring import Design, Fit
 
 DIM, PENALTIES = 24, (0.03, 0.3, 3, 30)
 TASKS = {  # each with an error metric to check beside its main one
@@ -142,12 +143,12 @@ def simulate(task_name, scenario, seed, resamples):
     features, task, targets, groups = draw_patients(random, scenario, named_task, scenario.patients, scenario.sites)
     splitter = Splitter(task.strata(targets), groups, 0.25)
     splits = [split for own in range(scenario.seeds) for split in splitter.folds(scenario.folds, 10 * seed + own)]
-    candidates, models = {}, {}
-    for name, learner in {"linear": fit_ridge, "stopped": fit_stopped}.items():
-        fits, models[name] = zip(*(learner(task, split, features, targets) for split in splits), strict=True)
-        candidates[name] = Candidate("synthetic", name, task, name == "linear", list(fits))
+    configurations, fits, models = {}, {}, {}
+    for name, model, learner in [("linear", "linear", fit_ridge), ("stopped", "attmil", fit_stopped)]:
+        fits[name], models[name] = zip(*(learner(task, split, features, targets) for split in splits), strict=True)
+        configurations[name] = configure({"extractor": "synthetic", "model": model}, task, name)
     design = Design(task, targets, groups, {}, False, resamples)
-    scored = scoring.score(design, candidates)
+    scored = scoring.score(design, configurations, fits)
     rows = {
         (own.name, row["metric"], row.get("versus")): row
         for own, row in metric_rows(design, scored, {})

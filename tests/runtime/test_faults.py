@@ -104,12 +104,13 @@ def test_a_killed_train_worker_costs_only_the_fits_in_flight(cohort, undisturbed
 
 
 def test_a_model_s_own_error_ends_the_job_at_once(cohort, tmp_path, monkeypatch, caplog):
-    def with_a_faulty_loss(store, sources, *arguments, **options):
-        class Faulty(type(sources[0].task)):
+    def with_a_faulty_loss(store, groups, *arguments, **options):
+        class Faulty(type(groups[0].source.task)):
             def batch_loss(self, outputs, *_):
                 return outputs.view(7, 11, 13)
 
-        faulty = [replace(source, task=Faulty(**source.task.model_dump())) for source in sources]
+        task = Faulty(**groups[0].source.task.model_dump())
+        faulty = [replace(group, source=replace(group.source, task=task)) for group in groups]
         train_on_cluster(store, faulty, *arguments, **options)
 
     monkeypatch.setattr("slidelake.workflows.study.train_job.train_on_cluster", with_a_faulty_loss)

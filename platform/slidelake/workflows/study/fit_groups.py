@@ -1,5 +1,6 @@
 """The pieces of a study's work: whose bags they read, and which fits or clusterings they make."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,7 @@ from slidelake.training.configuration import Configuration
 from slidelake.training.splits import Split
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BagSource:
     """A population's patients, as one extractor sees them."""
 
@@ -34,8 +35,9 @@ class BagSource:
     def __getitem__(self, rows: slice) -> "BagSource":
         return replace(self, patients=self.patients[rows], bags=self.bags[rows], targets=self.targets[rows])
 
+    @functools.cached_property
     def digest(self) -> str:
-        """Return a digest of the bags' patches and of how their vectors were made."""
+        """A digest of the bags' patches and of how their vectors were made."""
         return digest(self.extractor.record["method"], [[part.identity() for part in bag] for bag in self.bags])
 
     def clustering(self, patient: int, k: int) -> str:
@@ -53,42 +55,28 @@ class BagSource:
 class Clustering:
     """Some patients of one source, whose patches are to be sorted into `k` clusters."""
 
-    source: int
+    source: BagSource
     k: int
     patients: list[int]
 
 
 @dataclass(frozen=True)
-class External:
-    """The external sets' patients. Their outputs are stored apart, so that other sets need no new training."""
-
-    source: int  # the source that holds only these patients
-    digest: str
-    patients: int
-
-    def key(self, fit: str) -> str:
-        """Return the key under which a fit's outputs for these patients are stored."""
-        return digest(fit, self.digest)
-
-
-@dataclass(frozen=True)
 class FitGroup:
-    """Fits that share a configuration and differ in their split. `source` is a position in the study's sources."""
+    """Fits that share a configuration and differ in their split."""
 
-    source: int
+    source: BagSource
     configuration: Configuration
     splits: dict[str, Split]  # by the fit's key
-    external: External | None = None
+    external: BagSource | None  # the external sets' patients alone
 
     @property
     def trained(self) -> bool:
         """Whether all that is left to do is to apply them to the external sets."""
-        return self.external is not None and self.source == self.external.source
+        return self.source is self.external
 
-    @property
-    def stored_keys(self) -> list[str]:
-        """The keys of their rows in the lake's `fits` table."""
-        return [*self.splits, *(map(self.external.key, self.splits) if self.external else ())]
+    def output_keys(self, fit: str) -> list[str]:
+        """Return the keys of a fit's rows in `fits`. External sets have their own, so new ones need no training."""
+        return [fit, digest(fit, self.external.digest)] if self.external else [fit]
 
     @property
     def epochs(self) -> int:

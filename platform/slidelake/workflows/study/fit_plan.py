@@ -15,7 +15,7 @@ from slidelake.data.sql.session import Session
 from slidelake.training.configuration import Upsampling
 from slidelake.training.fits import TRAINING_VERSION
 from slidelake.training.splits import Split, Splitter
-from slidelake.workflows.study.fit_groups import BagSource, External, FitGroup
+from slidelake.workflows.study.fit_groups import FitGroup
 from slidelake.workflows.study.population import Population, about_patients
 from slidelake.workflows.study.study_data import StudyData
 from slidelake.workflows.study.study_file import Study
@@ -52,28 +52,12 @@ def plan_splits(study: Study, study_data: StudyData) -> list[Split]:
     return splits
 
 
-def plan_study(
-    session: Session, study: Study, all_data: list[StudyData]
-) -> tuple[list[BagSource], list[dict[str, FitGroup]]]:
-    """Return the sources of all the populations, and each population's fits by configuration."""
-    sources: list[BagSource] = []
-    plans = [_plan_fits(session, study, study_data, sources) for study_data in all_data]
-    return sources, plans
-
-
-def _plan_fits(session: Session, study: Study, study_data: StudyData, sources: list[BagSource]) -> dict[str, FitGroup]:
-    """Plan a population's fits, and add its sources to `sources`. A fit's key digests all that decides its weights."""
+def plan_fits(session: Session, study: Study, study_data: StudyData) -> dict[str, FitGroup]:
+    """Plan a population's fits, by configuration. A fit's key digests all that decides its weights."""
     population = study_data.population
     splits = plan_splits(study, study_data)
-    numbers: dict[str, int] = {}
-    external: dict[str, External] = {}
-    for extractor, source in study_data.sources.items():
-        numbers[extractor] = len(sources)
-        sources.append(source)
-        if population.external:
-            outside = source[len(population.training.targets) :]
-            external[extractor] = External(len(sources), outside.digest(), len(outside.bags))
-            sources.append(outside)
+    sources = study_data.sources
+    external = {name: sources[name][len(population.training.targets) :] for name in sources if population.external}
 
     @functools.cache
     def with_digests(upsampling: Upsampling | None) -> list[tuple[Split, str]]:
@@ -85,7 +69,7 @@ def _plan_fits(session: Session, study: Study, study_data: StudyData, sources: l
         extractor = configuration.extractor
         shared = digest(TRAINING_VERSION, study_data.training_digests[extractor], configuration.flat())
         keyed = {digest(shared, split_digest): split for split, split_digest in with_digests(configuration.upsampling)}
-        fits[name] = FitGroup(numbers[extractor], configuration, keyed, external.get(extractor))
+        fits[name] = FitGroup(sources[extractor], configuration, keyed, external.get(extractor))
     return fits
 
 

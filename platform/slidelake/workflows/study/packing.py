@@ -11,7 +11,7 @@ from slidelake.errors import InputError
 from slidelake.models.network import MODELS
 from slidelake.runtime.connection import Resources
 from slidelake.runtime.workers import WorkerShape, shape_workers
-from slidelake.workflows.study.fit_groups import BagSource, Clustering, FitGroup
+from slidelake.workflows.study.fit_groups import Clustering, FitGroup
 
 _MOST_STACKED = 32
 _STACKED_VALUES = {0: 1 << 17, 1: 1 << 28}  # by GPUs: a CPU gains from stacking only where bags are tiny
@@ -26,9 +26,9 @@ def unfinished(store: Store, wanted: Sequence[FitGroup]) -> list[FitGroup]:
         replace(fits, splits={key: split for key, split in fits.splits.items() if key not in done}) for fits in wanted
     ]
     for fits in wanted:
-        if external := fits.external:
-            unseen = {key: split for key, split in fits.splits.items() if key in done and external.key(key) not in done}
-            rest.append(replace(fits, source=external.source, splits=unseen))
+        if fits.external:
+            unseen = [key for key in fits.splits if key in done and not done.issuperset(fits.output_keys(key))]
+            rest.append(replace(fits, source=fits.external, splits={key: fits.splits[key] for key in unseen}))
     return [fits for fits in rest if fits.splits]
 
 
@@ -37,13 +37,12 @@ def count_untrained(missing: Sequence[FitGroup]) -> int:
     return sum(len(fits.splits) for fits in missing if not fits.trained)
 
 
-def is_brief(sources: Sequence[BagSource], missing: Sequence[FitGroup]) -> bool:
+def is_brief(missing: Sequence[FitGroup]) -> bool:
     """Tell whether a CPU would be done with these before Ray had started."""
     values = 0.0
     for fits in missing:
-        source = sources[fits.source]
-        bags = len(fits.splits) * len(source.bags) * fits.configuration.bagging.evaluation_bags
-        values += bags * bag_values(source, fits)
+        bags = len(fits.splits) * len(fits.source.bags) * fits.configuration.bagging.evaluation_bags
+        values += bags * bag_values(fits)
     return not count_untrained(missing) and values < _BRIEF_VALUES
 
 
@@ -65,29 +64,30 @@ def shape_for(resources: Resources, missing: Sequence[FitGroup], data_parallel: 
     return WorkerShape(min(count, wider.count), wider.cpus, 0)
 
 
-def missing_clusterings(store: Store, sources: Sequence[BagSource], missing: Sequence[FitGroup]) -> list[Clustering]:
+def missing_clusterings(store: Store, missing: Sequence[FitGroup]) -> list[Clustering]:
     """List the patients whose patches the fits need clustered, in batches."""
     known = stored_clusterings(store)
     work = []
-    for number, k in {(fits.source, k) for fits in missing if (k := fits.configuration.bagging.k)}:
-        keys = {sources[number].clustering(patient, k): patient for patient in range(len(sources[number].bags))}
+    for source, k in dict.fromkeys((fits.source, k) for fits in missing if (k := fits.configuration.bagging.k)):
+        keys = {source.clustering(patient, k): patient for patient in range(len(source.bags))}
         lacking = [patient for key, patient in keys.items() if key not in known]
         known |= keys.keys()
         starts = range(0, len(lacking), _PATIENTS_CLUSTERED_AT_ONCE)
-        work += [Clustering(number, k, lacking[start : start + _PATIENTS_CLUSTERED_AT_ONCE]) for start in starts]
+        work += [Clustering(source, k, lacking[start : start + _PATIENTS_CLUSTERED_AT_ONCE]) for start in starts]
     return work
 
 
-def bag_values(source: BagSource, fits: FitGroup) -> float:
+def bag_values(fits: FitGroup) -> float:
     """Estimate how many values a model computes for one bag."""
     configuration = fits.configuration
+    source = fits.source
     mean = sum(source.lengths) / len(source.bags)
     patches = mean if configuration.bagging.bag_size == "all" else min(mean, configuration.bagging.bag_size)
     per_patch = source.extractor.dim + MODELS[configuration.model].values_per_patch + 8192 * bool(configuration.merging)
     return patches * per_patch
 
 
-def stacks_of(sources: Sequence[BagSource], missing: Sequence[FitGroup], shape: WorkerShape) -> list[FitGroup]:
+def stacks_of(missing: Sequence[FitGroup], shape: WorkerShape) -> list[FitGroup]:
     """Cut the fits into stacks that train together. On a CPU a stack has one seed, whose bags need little padding."""
     groups = [
         (fits, list(group))
@@ -100,7 +100,7 @@ def stacks_of(sources: Sequence[BagSource], missing: Sequence[FitGroup], shape: 
     stacks = []
     for fits, group in groups:
         batch_size = optimiser.batch_size if (optimiser := fits.configuration.optimiser) else 1
-        fitting = int(_STACKED_VALUES[shape.gpus] // (batch_size * bag_values(sources[fits.source], fits)))
+        fitting = int(_STACKED_VALUES[shape.gpus] // (batch_size * bag_values(fits)))
         size = max(1, min(_MOST_STACKED, fitting, math.ceil(len(group) / parts))) if fits.epochs else _MOST_STACKED
         stacks += [replace(fits, splits=dict(group[at : at + size])) for at in range(0, len(group), size)]
     return stacks

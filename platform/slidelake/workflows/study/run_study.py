@@ -47,7 +47,7 @@ def run_study(
         if earlier and earlier[-1].key == key:
             log.info("Nothing has changed since this study finished.")
             return earlier[-1]
-        sources, plans = fit_plan.plan_study(session, study, all_data)
+        plans = [fit_plan.plan_fits(session, study, study_data) for study_data in all_data]
         groups = [group for plan in plans for group in plan.values()]
         with _keeping(store, snapshot):
             if missing := unfinished(store, groups):
@@ -55,11 +55,11 @@ def run_study(
 
                 if untrained := count_untrained(missing):
                     log.info("Training %s of %s.", f"{untrained:,}", counted(count_untrained(groups), "fit"))
-                if is_brief(sources, missing):
+                if is_brief(missing):
                     resources = replace(resources, ray=False, address=None, gpus=0, autoscale=False)
                 else:
                     start_ray()
-                train_on_cluster(store, sources, groups, resources, data_parallel=data_parallel)
+                train_on_cluster(store, groups, resources, data_parallel=data_parallel)
             cluster.close()
             log.info("Scoring %s.", counted(count_untrained(groups), "fit"))
             scored = [score_population(store, session, study, *pair) for pair in zip(all_data, plans, strict=True)]
@@ -92,7 +92,7 @@ def _run_key(study: Study, all_data: list[StudyData], inputs: dict[str, str]) ->
     patients = [
         [data.describe(), data.notes, sorted(data.population.training.given_split.items())] for data in all_data
     ]
-    bags = [[data.training_digests, [source.digest() for source in data.sources.values()]] for data in all_data]
+    bags = [[data.training_digests, [source.digest for source in data.sources.values()]] for data in all_data]
     targets = [[data.population.targets.tolist(), data.links.groups.tolist()] for data in all_data]
     return digest(fit_plan.code_version(), study.record(), [*bags, *targets], patients, inputs)
 
@@ -132,8 +132,7 @@ def forecast(store: Store, study: Study) -> Forecast:
     configurations = list(all_data[0].configurations)
     if lacking:
         return Forecast(dict(lacking), configurations, _count_fits(study, all_data), 0)
-    _, plans = fit_plan.plan_study(session, study, all_data)
-    groups = [group for plan in plans for group in plan.values()]
+    groups = [group for data in all_data for group in fit_plan.plan_fits(session, study, data).values()]
     total = count_untrained(groups)
     return Forecast({}, configurations, total, total - count_untrained(unfinished(store, groups)))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from slidelake.tasks.regression import Regression
 from slidelake.tasks.task import Bounds, Calibration, Columns, Task, ensemble, take
-from slidelake.training.configuration import BASELINE
+from slidelake.training.configuration import Configuration
 from slidelake.training.splits import Split
 
 SMALLEST_FOLD = 8
@@ -44,17 +44,6 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A configuration, with a fit for each split."""
-
-    extractor: str
-    model: str
-    task: Task  # with the configuration's loss
-    head_only: bool  # whether only a linear head was fitted, which uses the validation patients too
-    fits: list[Fit]
-
-
-@dataclass(frozen=True)
 class ScoredFit:
     """A fit, with its predictions for every patient."""
 
@@ -63,7 +52,7 @@ class ScoredFit:
     calibration: Calibration
     columns: Columns
     validation: float  # the main metric on its inner validation patients
-    head_only: bool
+    head_only: bool  # whether only a linear head was fitted, which uses the validation patients too
     cost: dict[str, float]
 
 
@@ -102,18 +91,20 @@ class ScoredConfiguration:
         return float(np.mean(defined)) if defined else math.nan
 
 
-def score(design: Design, candidates: Mapping[str, Candidate]) -> list[ScoredConfiguration]:
-    """Score the candidates, then `selected` if there is a choice of MIL configurations, and last `trivial`."""
-    fits = {
-        name: [_score_fit(design, candidate.task, fit, head_only=candidate.head_only) for fit in candidate.fits]
-        for name, candidate in candidates.items()
-    }
-    if len(rivals := [fits[name] for name, candidate in candidates.items() if candidate.model != BASELINE]) > 1:
+def score(
+    design: Design, configurations: Mapping[str, Configuration], trained: Mapping[str, Sequence[Fit]]
+) -> list[ScoredConfiguration]:
+    """Score each configuration's fits, then `selected` if there is a choice of MIL ones, and last `trivial`."""
+    fits = {}
+    for name, configuration in configurations.items():
+        task = configuration.adapt(design.task)
+        fits[name] = [_score_fit(design, task, fit, head_only=not configuration.optimiser) for fit in trained[name]]
+    if len(rivals := [fits[name] for name in configurations if not configurations[name].is_baseline]) > 1:
         # Chosen fold by fold: one choice over all folds would have seen each test patient in some validation split.
         fits["selected"] = [max(fold, key=_validation_rank) for fold in zip(*rivals, strict=True)]
-    fits["trivial"] = [_trivial_fit(design, fit.split) for fit in next(iter(candidates.values())).fits]
+    fits["trivial"] = [_trivial_fit(design, fit.split) for fit in next(iter(trained.values()))]
     together = _too_small(design, _tested(fits["trivial"]))
-    return [_score_configuration(design, name, candidates.get(name), fits[name], together=together) for name in fits]
+    return [_combine(design, name, configurations.get(name), fits[name], together=together) for name in fits]
 
 
 def best_on_validation(scored: Sequence[ScoredConfiguration]) -> ScoredConfiguration:
@@ -162,8 +153,8 @@ def _too_small(design: Design, trivial: list[ScoredFit]) -> bool:
     return any(fit.split.fold for fit in trivial) and bool(2 * sizes[scorable].sum() < sizes.sum())
 
 
-def _score_configuration(
-    design: Design, name: str, candidate: Candidate | None, fits: list[ScoredFit], *, together: bool
+def _combine(
+    design: Design, name: str, configuration: Configuration | None, fits: list[ScoredFit], *, together: bool
 ) -> ScoredConfiguration:
     tested = _tested(fits)
     final = [fit for fit in fits if (fit.split.fold is None) == design.refit]
@@ -172,7 +163,7 @@ def _score_configuration(
     for split, patients in design.external.items():
         columns = ensemble([take(fit.columns, patients) for fit in final])
         splits[split] = Predictions(patients, columns | design.task.bounds(columns, bounds))
-    extractor, model = (candidate.extractor, candidate.model) if candidate else (None, name)
+    extractor, model = (configuration.extractor, configuration.model) if configuration else (None, name)
     return ScoredConfiguration(name, extractor, model, fits, final, bounds, splits)
 
 

@@ -17,14 +17,13 @@ from slidelake.data.sql.session import Session
 from slidelake.data.store import runs, schemas
 from slidelake.data.store.run_record import PopulationRecord, RunRecord, SplitRecord
 from slidelake.data.store.store import Snapshot, Store
-from slidelake.tasks.task import Task
 from slidelake.training.splits import Split
 from slidelake.workflows.study import scoring
 from slidelake.workflows.study.estimates import metric_rows, scoring_notes
 from slidelake.workflows.study.fit_groups import FitGroup
 from slidelake.workflows.study.fit_plan import code_version, distributions
 from slidelake.workflows.study.population import Population
-from slidelake.workflows.study.scoring import Candidate, Design, Fit, ScoredConfiguration
+from slidelake.workflows.study.scoring import Design, Fit, ScoredConfiguration
 from slidelake.workflows.study.study_data import StudyData
 from slidelake.workflows.study.study_file import Study
 
@@ -50,25 +49,21 @@ def score_population(
     external = {split: population.positions(split) for split in population.external}
     refit = study.final == "refit"
     design = Design(task, population.targets, study_data.links.groups, external, refit, study.resamples)
-    keys = [key for group in fits.values() for key in group.stored_keys]
+    keys = [key for group in fits.values() for fit in group.splits for key in group.output_keys(fit)]
     stored = runs.read_fits(store, keys, ["record", "outputs"])
-    scored = scoring.score(design, {name: _candidate(task, group, stored) for name, group in fits.items()})
+    trained = {name: list(_read_fits(group, stored)) for name, group in fits.items()}
+    scored = scoring.score(design, study_data.configurations, trained)
     notes = list(scoring_notes(design, scored[-1], study.group_by))
     for note in notes:
         log.info("%s: %s.", population.name, note)
     return ScoredPopulation(study_data, keys, design, scored, notes, distributions(session, population, fits))
 
 
-def _candidate(task: Task, group: FitGroup, stored: dict[str, dict[str, Any]]) -> Candidate:
-    fits = []
+def _read_fits(group: FitGroup, stored: dict[str, dict[str, Any]]) -> Iterator[Fit]:
     for key, split in group.splits.items():
         record = json.loads(stored[key]["record"])
-        parts = [key, group.external.key(key)] if group.external else [key]
-        outputs = np.concatenate([np.load(io.BytesIO(stored[part]["outputs"])) for part in parts])
-        fits.append(Fit(key, split, record["calibration"], outputs, np.array(record["impartial"]), record["cost"]))
-    configuration = group.configuration
-    head_only = configuration.optimiser is None
-    return Candidate(configuration.extractor, configuration.model, configuration.adapt(task), head_only, fits)
+        outputs = np.concatenate([np.load(io.BytesIO(stored[row]["outputs"])) for row in group.output_keys(key)])
+        yield Fit(key, split, record["calibration"], outputs, np.array(record["impartial"]), record["cost"])
 
 
 def store_run(

@@ -44,7 +44,7 @@ class StudyData:
         count = len(training.targets)
         task = training.task.model_dump(mode="json", exclude={"loss", *training.task.scoring_settings})
         shared = digest(task, list(training.targets), training.matrix().tolist(), self.links.groups[:count].tolist())
-        return {name: digest(shared, source[:count].digest()) for name, source in self.sources.items()}
+        return {name: digest(shared, source[:count].digest) for name, source in self.sources.items()}
 
     def describe(self) -> dict[str, PatientSetRecord]:
         """Return each patient set as the run's record holds it."""

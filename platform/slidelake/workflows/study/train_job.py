@@ -29,7 +29,7 @@ from slidelake.runtime import workers
 from slidelake.runtime.connection import Resources, allowed_cpus
 from slidelake.runtime.ray_internals import found_no_room, memory_limit
 from slidelake.training.loop import Peers
-from slidelake.workflows.study.fit_groups import BagSource, Clustering, FitGroup
+from slidelake.workflows.study.fit_groups import Clustering, FitGroup
 from slidelake.workflows.study.packing import bag_values, missing_clusterings, shape_for, stacks_of, unfinished
 from slidelake.workflows.study.trainer import Node, Trainer
 from slidelake.workflows.study.work_queue import WAIT, WorkItem, WorkQueue
@@ -37,13 +37,7 @@ from slidelake.workflows.study.work_queue import WAIT, WorkItem, WorkQueue
 _FRUITLESS_ATTEMPTS = 3
 
 
-class _WorkerLostError(Exception):
-    """A worker has died, and Ray Train has ended the others."""
-
-
-def train_on_cluster(
-    store: Store, sources: Sequence[BagSource], wanted: Sequence[FitGroup], resources: Resources, *, data_parallel: bool
-) -> None:
+def train_on_cluster(store: Store, wanted: Sequence[FitGroup], resources: Resources, *, data_parallel: bool) -> None:
     """Train the fits that the lake lacks. After a loss, the job starts again on whatever the cluster then has."""
     workers.check_nodes([store["slides"].uri])
     planned = None
@@ -52,21 +46,18 @@ def train_on_cluster(
         shape = planned = workers.reshape(planned, functools.partial(shape_for, resources, missing, data_parallel))
         if resources.ray and not resources.autoscale:
             shape = workers.fit_to_free(planned)
-        clusterings = missing_clusterings(store, sources, missing)
-        stacks = stacks_of(sources, missing, shape)
-        try:
-            _train(_Job(store, sources, [*clusterings, *stacks], shape, resources, data_parallel and shape.count > 1))
-        except _WorkerLostError as error:
+        work: list[Clustering | FitGroup] = [*missing_clusterings(store, missing), *stacks_of(missing, shape)]
+        if loss := _train(_Job(store, work, shape, resources, data_parallel and shape.count > 1)):
             left = sum(len(fits.splits) for fits in unfinished(store, wanted))
             losses.append(left)
             if losses.count(left) >= _FRUITLESS_ATTEMPTS:
-                raise SlidelakeError(
-                    f"Training keeps failing; workers may lack memory (see --memory). {error}"
-                ) from None
+                cause = str(loss).strip()
+                raise SlidelakeError(f"Training keeps failing; workers may lack memory (see --memory). {cause}")
             log.warning("A training worker was lost. The %d unfinished fits start again.", left)
 
 
-def _train(job: "_Job") -> None:
+def _train(job: "_Job") -> Exception | None:
+    """Run the job once. If a worker is lost, which ends the others too, return Ray's account of it."""
     done = 0
     total = sum(len(work.splits) * work.epochs for work in job.work if isinstance(work, FitGroup))
     with progress("Training", total) as show:
@@ -77,15 +68,14 @@ def _train(job: "_Job") -> None:
             show(done, f"{done:,} of {total:,} epochs")
 
         if job.resources.ray:
-            _train_on_workers(job, advance)
-        else:
-            job.serve(functools.partial(WorkQueue(job.items()).take, 0), advance, rank=0, neighbours=1)
+            return _train_on_workers(job, advance)
+        job.serve(functools.partial(WorkQueue(job.items()).take, 0), advance, rank=0, neighbours=1)
+        return None
 
 
 @dataclass(frozen=True)
 class _Job:
     store: Store
-    sources: Sequence[BagSource]
     work: list[Clustering | FitGroup]
     shape: workers.WorkerShape
     resources: Resources
@@ -97,11 +87,10 @@ class _Job:
         items = []
         for number, work in enumerate(self.work):
             if isinstance(work, Clustering):
-                items.append(WorkItem(number, work.source, len(work.patients), first=True))
+                items.append(WorkItem(number, work.source.digest, len(work.patients), first=True))
             elif not self.data_parallel:
-                source = self.sources[work.source]
-                cost = 1 + len(work.splits) * work.epochs * len(source.bags) * bag_values(source, work)
-                items.append(WorkItem(number, work.source, cost))
+                cost = 1 + len(work.splits) * work.epochs * len(work.source.bags) * bag_values(work)
+                items.append(WorkItem(number, work.source.digest, cost))
         return items
 
     def serve(self, take: Callable[[], int | None], post: Callable[[Any], None], *, rank: int, neighbours: int) -> None:
@@ -109,13 +98,14 @@ class _Job:
         workers.prepare_worker(self.resources, [self.store["slides"].uri])
         device = workers.prepare_torch(self.shape)
         budget = self.resources.memory_gb
-        node = Node(self.id, neighbours, budget * 1e9 if budget else _available_memory() / 2)
+        sources = len({work.source.digest for work in self.work})
+        node = Node(self.id, neighbours, sources, budget * 1e9 if budget else _available_memory() / 2)
         if self.data_parallel:
             from slidelake.runtime.train_launch import join_process_group
 
             join_process_group("nccl" if device.type == "cuda" else "gloo")
         peers = Peers(rank, self.shape.count) if self.data_parallel else Peers()
-        trainer = Trainer(self.store, self.sources, device, node=node, peers=peers)
+        trainer = Trainer(self.store, device, node=node, peers=peers)
         while (number := take()) is not None:
             if number == WAIT:
                 time.sleep(0.1)
@@ -156,7 +146,7 @@ def _worker(job: _Job, queue: Any) -> None:
         post(RuntimeError(f"A training worker met a fault in the model or in slidelake:\n{traceback.format_exc()}"))
 
 
-def _train_on_workers(job: _Job, advance: Callable[[int], None]) -> None:
+def _train_on_workers(job: _Job, advance: Callable[[int], None]) -> Exception | None:
     from ray.train import TrainingFailedError
 
     from slidelake.runtime.train_launch import launch
@@ -176,8 +166,9 @@ def _train_on_workers(job: _Job, advance: Callable[[int], None]) -> None:
                 listening.result()  # a worker's own account of a failure is better than Train's
         except (TrainingFailedError, ray.exceptions.RayError) as error:
             if not found_no_room(error):
-                raise _WorkerLostError(str(error).strip()) from None
+                return error
             log.warning(workers.NO_ROOM)
+    return None
 
 
 def _listen(queue: Any, advance: Callable[[int], None], ended: threading.Event) -> None:

@@ -4,7 +4,7 @@ import io
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from slidelake.errors import SlidelakeError
 from slidelake.training.bags.kmeans import cluster_patients
 from slidelake.training.bags.pool import Pool, choose_tier
 from slidelake.training.bags.scratch import CAN_SHARE
-from slidelake.training.fits import Trained, apply, train
+from slidelake.training.fits import apply, train
 from slidelake.training.loop import Peers
 from slidelake.training.memory import watch_memory
 from slidelake.workflows.study.fit_groups import BagSource, Clustering, FitGroup
@@ -32,25 +32,23 @@ class Node:
 
     job: str
     workers: int
+    sources: int  # how many different sets of bags the job reads
     memory: float  # in bytes, for all of their bags
 
 
 class Trainer:
     """Does a worker's part of a study. It keeps the bags of the last source in memory between pieces of work."""
 
-    def __init__(
-        self, store: Store, sources: Sequence[BagSource], device: torch.device, *, node: Node, peers: Peers
-    ) -> None:
+    def __init__(self, store: Store, device: torch.device, *, node: Node, peers: Peers) -> None:
         self._store = store
-        self._sources = sources
         self._device = device
         self._node = node
         self._peers = peers
-        self._loaded: tuple[int, Pool] | None = None
+        self._loaded: tuple[str, Pool] | None = None
 
     def cluster(self, work: Clustering) -> None:
         """Cluster each patient's patches, and store the result."""
-        source = self._sources[work.source]
+        source = work.source
         rows = []
         found = cluster_patients((bag.vectors for bag in source.read(work.patients)), work.k, self._device)
         for patient, labels in zip(work.patients, found, strict=True):
@@ -83,7 +81,7 @@ class Trainer:
                 self.fit(replace(work, splits={key: work.splits[key] for key in half}), advance)
 
     def _train(self, work: FitGroup, pool: Pool, advance: Callable[[], None]) -> list[dict[str, Any]]:
-        source = self._sources[work.source]
+        source = work.source
         splits = list(work.splits.values())
         started = time.monotonic()
         peak_memory = watch_memory(self._device)
@@ -91,26 +89,26 @@ class Trainer:
             splits, work.configuration, source.task, pool, source.targets, peers=self._peers, advance=advance
         )
         cost = {"seconds": (time.monotonic() - started) / len(splits), "memory_gb": peak_memory() / 1e9 / len(splits)}
-        training_count = len(source.bags) - (work.external.patients if work.external else 0)
+        training_count = len(source.bags) - (len(work.external.bags) if work.external else 0)
         rows = []
         for key, fit in zip(work.splits, trained, strict=True):
-            rows.append(_outputs_row(key, fit.outputs[:training_count]) | _fit_columns(fit, cost))
-            if work.external:
-                rows.append(_outputs_row(work.external.key(key), fit.outputs[training_count:]))
+            parts = np.split(fit.outputs, [training_count]) if work.external else [fit.outputs]
+            own, *external = map(_outputs_row, work.output_keys(key), parts)
+            record = {"calibration": fit.calibration, "impartial": fit.impartial.tolist(), "curves": fit.curves}
+            own |= {"record": json.dumps(record | {"cost": cost}), "checkpoint": safetensors.torch.save(fit.state)}
+            rows += [own, *external]
         return rows
 
     def _apply(self, work: FitGroup, pool: Pool) -> list[dict[str, Any]]:
-        assert work.external
         stored = read_fits(self._store, list(work.splits), ["checkpoint"])
         states = [safetensors.torch.load(stored[key]["checkpoint"]) for key in work.splits]
-        outputs = apply(states, work.configuration, self._sources[work.source].task, pool)
-        return list(map(_outputs_row, map(work.external.key, work.splits), outputs))
+        outputs = apply(states, work.configuration, work.source.task, pool)
+        return [_outputs_row(work.output_keys(key)[1], each) for key, each in zip(work.splits, outputs, strict=True)]
 
-    def _pool(self, number: int, k: int | None) -> Pool:
-        source = self._sources[number]
-        if self._loaded is None or self._loaded[0] != number:
+    def _pool(self, source: BagSource, k: int | None) -> Pool:
+        if self._loaded is None or self._loaded[0] != source.digest:
             self._loaded = None  # its memory is needed
-            self._loaded = number, self._load(number)
+            self._loaded = source.digest, self._load(source)
         pool = self._loaded[1]
         if k and k not in pool.clusters:
             keys = [source.clustering(patient, k) for patient in range(len(source.bags))]
@@ -121,19 +119,18 @@ class Trainer:
             ]
         return pool
 
-    def _load(self, number: int) -> Pool:
-        source = self._sources[number]
+    def _load(self, source: BagSource) -> Pool:
         node = self._node
         lengths = source.lengths
         dim = source.extractor.dim
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
         shared = CAN_SHARE and node.workers > 1
-        copies = min(node.workers, len(self._sources)) if shared else node.workers  # each may be on another source
+        copies = min(node.workers, node.sources) if shared else node.workers  # each may be on another source
         tier = choose_tier(sum(lengths), dim, self._device, node.memory / copies, math.ceil(node.workers / copies))
         if tier == "disk":
             log.info("The bags of %s exceed --memory, and are read from scratch disk.", source.extractor.name)
-        key = f"{node.job}-{number}" if shared else None
+        key = f"{node.job}-{source.digest}" if shared else None
         return Pool(source.read(range(len(lengths))), lengths, dim, self._device, tier, shared_as=key)
 
 
@@ -142,8 +139,3 @@ def _outputs_row(key: str, outputs: np.ndarray) -> dict[str, Any]:
     content = io.BytesIO()
     np.save(content, outputs)
     return {"fit": key, "outputs": content.getvalue()}
-
-
-def _fit_columns(fit: Trained, cost: dict[str, float]) -> dict[str, Any]:
-    record = {"calibration": fit.calibration, "impartial": fit.impartial.tolist(), "curves": fit.curves, "cost": cost}
-    return {"record": json.dumps(record), "checkpoint": safetensors.torch.save(fit.state)}

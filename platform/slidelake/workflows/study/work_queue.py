@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 
 class WorkItem(NamedTuple):
-    """A piece of work, and the number of the source of its bags. All other items wait for those that are `first`."""
+    """A piece of work, and the digest of the bags that it reads. All other items wait for those that are `first`."""
 
     number: int
-    source: int
+    source: str
     cost: float
     first: bool = False
 
@@ -32,7 +32,7 @@ class WorkQueue:
             return WAIT
         if not (choices := choices or self._open):
             return None
-        cost_left: defaultdict[int, float] = defaultdict(float)
+        cost_left: defaultdict[str, float] = defaultdict(float)
         for item in choices:
             cost_left[item.source] += item.cost
         if last and not last.first and last.source in cost_left:
