@@ -148,7 +148,7 @@ def test_a_slide_of_low_scores_shows_no_red(model, lake, tmp_path):
 
 
 def test_attention_that_is_all_but_even_shows_no_pattern():
-    colours = heatmap.attention_scale().to_rgba(np.array([0.98, 1.02]))
+    colours = heatmap.ATTENTION_SCALE.to_rgba(np.array([0.98, 1.02]))
     assert np.ptp(colours, axis=0).max() < 0.03
 
 

@@ -23,7 +23,8 @@ _GAP_PX = 16
 _FOOT_PX = 120
 _OPACITY = 0.65
 _PATCH_GREY = 215
-_MOST_ATTENTION = 4
+
+ATTENTION_SCALE = ScalarMappable(Normalize(0, 4), "viridis")  # fixed, or nearly even attention would look patterned
 
 
 @dataclass(frozen=True)
@@ -125,11 +126,6 @@ def _tint(canvas: Overview, layout: Layout, panel: Panel) -> np.ndarray:
 def score_scale(limits: tuple[float, float]) -> ScalarMappable:
     """Return the colours for scores, from blue to red between the limits."""
     return ScalarMappable(Normalize(*limits), "RdYlBu_r")
-
-
-def attention_scale() -> ScalarMappable:
-    """Return the colours for attention. They are fixed, or nearly even attention would look like a pattern."""
-    return ScalarMappable(Normalize(0, _MOST_ATTENTION), "viridis")
 
 
 def as_geojson(layout: Layout, scene: Bounds | None, scores: Panel, attention: np.ndarray) -> dict[str, Any]:

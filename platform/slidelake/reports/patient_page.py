@@ -44,7 +44,7 @@ def write_patient(
     for slide in slides:
         panels = [heatmap.Panel(slide.scores, f"{headline.label}, from each patch alone", score_scale)]
         if attends:
-            panels.append(heatmap.Panel(slide.attention, "Attention (1 is an even share)", heatmap.attention_scale()))
+            panels.append(heatmap.Panel(slide.attention, "Attention (1 is an even share)", heatmap.ATTENTION_SCALE))
         shown.append(_write_slide(folder, slide, panels))
     page = render(
         "patient.html",

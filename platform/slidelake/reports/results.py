@@ -2,11 +2,13 @@
 
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from slidelake._util.iteration import grouped
 from slidelake.data.store.runs import Run
 from slidelake.data.store.store import Store
 from slidelake.reports.html import number
@@ -34,10 +36,8 @@ class Results:
         self.populations = run.record["populations"]
         self.main = run.record["main_metric"]
         self.rows: list[dict[str, Any]] = self.table("metrics").to_pylist()
-        self._index: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
-        for row in self.rows:
-            key = row["population"], row["split"], row["configuration"], row["metric"], row["scope"]
-            self._index.setdefault(key, []).append(row)
+        key = operator.itemgetter("population", "split", "configuration", "metric", "scope")
+        self._index = grouped((key(row), row) for row in self.rows)
         pooled = [row for row in self.rows if row["scope"] == "pooled"]
         self.test_sets = list(dict.fromkeys(TestSet(row["population"], row["split"]) for row in pooled))
         self.names = list(dict.fromkeys(row["configuration"] for row in pooled))

@@ -142,7 +142,7 @@ class Survival(Task):
             return ((ended * (-outputs).logaddexp(zero) + lived * outputs.logaddexp(zero)).sum(-1) * weights).sum(-1)
         # Breslow's partial likelihood, within the batch.
         risk = outputs.squeeze(-1)
-        (rank, event) = encoded.unbind(-1)
+        rank, event = encoded.unbind(-1)
         latest_first, order = (-rank).sort(dim=-1)
         at_risk = risk.masked_fill(weights == 0, -1e4).gather(-1, order).logcumsumexp(-1)
         last_tied = torch.searchsorted(latest_first.contiguous(), (-rank).contiguous(), right=True) - 1

@@ -6,7 +6,6 @@ import re
 import shutil
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 import mlflow
 from mlflow.entities import Metric, Param, ViewType
 
+from slidelake._util.iteration import grouped
 from slidelake._util.settings import digest
 from slidelake.data.store import runs
 from slidelake.data.store.run_record import ConfigurationRecord
@@ -111,9 +111,7 @@ class _RunWriter:
         self._results = results
         self._attempt = attempt
         self.metric_names = metric_names((row["split"], row["metric"]) for row in results.rows)
-        self._rows: dict[tuple[str, str], list[dict[str, Any]]] = {}
-        for row in results.rows:
-            self._rows.setdefault((row["population"], row["configuration"]), []).append(row)
+        self._rows = grouped(((row["population"], row["configuration"]), row) for row in results.rows)
 
     def log_configurations(self) -> dict[tuple[str, str], str]:
         """Log what is missing, and return the parent run of each population and configuration."""
@@ -222,9 +220,8 @@ def forget_runs(server: Server, forgotten: Collection[runs.Run]) -> None:
 
 def metric_names(measures: Iterable[_Measure]) -> dict[_Measure, str]:
     """Name each measure `SET.NAME`, or `SET/NAME/value` where users' names of sets or classes would clash."""
-    claims: dict[str, list[_Measure]] = defaultdict(list)
-    for measure in dict.fromkeys(measures):
-        claims[re.sub(r"[^\w.-]|\.\.+|^\.", "_", _plain_name(measure))].append(measure)
+    distinct = dict.fromkeys(measures)
+    claims = grouped((re.sub(r"[^\w.-]|\.\.+|^\.", "_", _plain_name(measure)), measure) for measure in distinct)
     taken = {name + suffix for name in claims for suffix in _SUFFIXES}
     names: dict[_Measure, str] = {}
     for name, claimants in claims.items():

@@ -50,7 +50,6 @@ def train(
 ) -> list[Trained]:
     """Train one fit per split. `targets` has a row per patient of the pool; `advance` is called after each epoch."""
     task = configuration.adapt(task)
-    bagging = configuration.bagging
     calibrations = [task.calibrate(targets[split.known]) for split in splits]
     encoded = [task.encode(targets, calibration) for calibration in calibrations]
     networks = [_new_network(split, configuration, task, pool, encoded[fit]) for fit, split in enumerate(splits)]
@@ -74,8 +73,7 @@ def train(
     if configuration.is_baseline:  # the pool knows each patient's mean already
         embeddings = torch.stack([torch.addcmul(network.shift, pool.means, network.scale) for network in networks])
     else:
-        everyone = np.tile(np.arange(len(targets)), (len(splits), 1))
-        all_outputs, embeddings = stack.evaluate(pool, everyone, bagging, draws=pool.sampler(bagging).draws)
+        all_outputs, embeddings = stack.predict(pool, configuration.bagging)
     trained = []
     for fit, split in enumerate(splits):
         state = stack.state(fit)
@@ -97,9 +95,7 @@ def apply(states: Sequence[Mapping[str, Tensor]], configuration: Configuration, 
     networks = [configuration.network(pool.dim, task) for _ in states]
     for network, state in zip(networks, states, strict=True):
         network.load_state_dict({name: state[name] for name in state if not name.startswith(novelty.PREFIX)})
-    everyone = np.tile(np.arange(len(pool.lengths)), (len(states), 1))
-    bagging = configuration.bagging
-    outputs, _ = Stack(networks, pool.device).evaluate(pool, everyone, bagging, draws=pool.sampler(bagging).draws)
+    outputs, _ = Stack(networks, pool.device).predict(pool, configuration.bagging)
     return outputs.double().cpu().numpy()
 
 

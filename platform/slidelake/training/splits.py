@@ -78,7 +78,7 @@ class Splitter:
         """Follow the user's own split: each patient's value is train, validation or test, or the name of a fold."""
         named = np.array([_PARTS.get(value.lower(), value) for value in values])
         if len({*zip(self.groups, named, strict=True)}) > len(set(self.groups)):
-            raise InputError("the column split puts one patient, or one group, on two sides. Correct that column")
+            raise InputError("the split puts one patient, or one group, on two sides. Correct its column")
         kinds = sorted(set(named.tolist()), key=lambda name: (len(name), name))
         if not set(kinds) & set(_PARTS) and len(kinds) > 1:
             return [self.around(np.flatnonzero(named == kind), seed, fold) for fold, kind in enumerate(kinds)]

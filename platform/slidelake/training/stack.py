@@ -97,6 +97,11 @@ class Stack:
             for name, tensor in (self.parameters | self._buffers).items()
         }
 
+    def predict(self, pool: Pool, bagging: Bagging) -> tuple[Tensor, Tensor]:
+        """Return each fit's outputs and embeddings for all the pool's patients, as (fits, patients, ...)."""
+        everyone = np.tile(np.arange(len(pool.lengths)), (len(self), 1))
+        return self.evaluate(pool, everyone, bagging, draws=pool.sampler(bagging).draws)
+
     @torch.no_grad()
     def evaluate(self, pool: Pool, patients: np.ndarray, bagging: Bagging, *, draws: int = 1) -> tuple[Tensor, Tensor]:
         """Return the outputs and embeddings for (fits, n) patients, each as the mean over `draws` seeded bags."""

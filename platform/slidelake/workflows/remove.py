@@ -138,7 +138,7 @@ def _plan_slides(
 ) -> Removal:
     present = past.current + past.unlisted
     if not present and not past.labelled:
-        store.slides(past.cohort)
+        store.slides(past.cohort)  # raises if the cohort is unknown
     if patients or slides:
         selection = past.select(
             _find("patient", patients, {state.patient for state in present} | past.labelled),
@@ -168,7 +168,7 @@ def _plan_purge(store: Store, past: CohortHistory, patients: list[str], slides: 
     purged = Purged(store, past.cohort)
     whole = not patients and not slides
     if not past.ever_named and not purged:
-        store.slides(past.cohort)
+        store.slides(past.cohort)  # raises if the cohort is unknown
     if unlisted := store.unlisted_tables():
         raise InputError(f"A purge could miss some vectors, so nothing was changed. {describe_unlisted(unlisted[0])}")
     chosen = past.ever_named if whole else _find("patient", patients, past.ever_named, purged)
@@ -249,7 +249,7 @@ def _other_names(store: Store, past: CohortHistory, selection: Selection, earlie
 
 
 def _other_cohorts(store: Store, selection: Selection) -> list[str]:
-    """A pan-cancer table that is attached to two cohorts names the patient in both."""
+    """Name the other cohorts that know the same patient or file, as when a pan-cancer table is attached to both."""
     digests = {state.digest for state in selection.states if state.digest}
     slides = history.current_slides(store)
     cohorts = {state.cohort for state in slides if state.patient in selection.patients or state.digest in digests}

@@ -107,7 +107,7 @@ def _with_weights_at(encoder: Encoder, path: Path | None) -> Encoder:
 
 
 def _with_stored_sizes(encoder: Encoder, stored: StoredExtractor) -> Encoder:
-    """A release may correct an encoder's scale and sizes. An extractor that was made with others keeps them."""
+    """Give the encoder the scale and sizes that the extractor was made with, which a release may have corrected."""
     if stored.imported or (earlier := as_extractor(stored).encoder).name != encoder.name:
         return encoder
     return encoder.model_copy(update=earlier.model_dump(include={"input_px", "input_sizes", "mpp", "patch_px"}))

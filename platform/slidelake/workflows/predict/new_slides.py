@@ -33,7 +33,7 @@ def enter_files(
 ) -> Failures:
     """Add slides or import vectors, whichever the model takes."""
     for path in map(Path, paths):
-        if trained.imported and path.exists() and not _holds(path, FEATURE_SUFFIXES):
+        if trained.imported and path.exists() and not _holds_features(path):
             raise InputError(
                 f"{path} holds no feature files. This model was trained on imported vectors ({trained.name}), which "
                 "slidelake cannot make from slides. Give files that the same tool made with the same settings."
@@ -63,8 +63,8 @@ def patients_of(files: Failures, patient_regex: str | None) -> Iterator[str]:
             yield Naming(patient_regex).of_new(name)
 
 
-def _holds(path: Path, suffixes: Sequence[str]) -> bool:
-    return any(file.suffix.lower() in suffixes for file in (path.rglob("*") if path.is_dir() else [path]))
+def _holds_features(path: Path) -> bool:
+    return any(file.suffix.lower() in FEATURE_SUFFIXES for file in (path.rglob("*") if path.is_dir() else [path]))
 
 
 @contextmanager
@@ -107,8 +107,10 @@ def embed_missing(
     store: Store, slides: Sequence[SlideRow], trained: StoredExtractor, weights: Path | None, resources: Resources
 ) -> Failures:
     """Embed the slides that lack vectors. `trained` is the model's extractor, under its name in this lake."""
-    if trained.imported or trained.name in store.extractors():
-        _require_alike(store.extractor(trained.name), trained)
+    is_stored = trained.imported or trained.name in store.extractors()
+    if is_stored and (changes := differences(store.extractor(trained.name), trained)):
+        remedy = "Give vectors made in the same way" if trained.imported else "Give --extractor a new name to embed as"
+        raise InputError(f"These are not the vectors that the model was trained on ({some(changes, 3)}). {remedy}.")
     if trained.imported:
         return {}
     wanted = [resolve_exactly(as_extractor(trained).model_copy(update={"name": trained.name}), weights, store)]
@@ -119,9 +121,3 @@ def embed_missing(
     except PartlyFailedError as error:
         return error.failures
     return {}
-
-
-def _require_alike(stored: StoredExtractor, trained: StoredExtractor) -> None:
-    if changes := differences(stored, trained):
-        remedy = "Give vectors made in the same way" if trained.imported else "Give --extractor a new name to embed as"
-        raise InputError(f"These are not the vectors that the model was trained on ({some(changes, 3)}). {remedy}.")

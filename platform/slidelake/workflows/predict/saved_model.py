@@ -69,9 +69,7 @@ class Model:
     """A trained ensemble, with all that is needed to apply it to new slides."""
 
     card: Card
-    tensors: dict[
-        str, Tensor
-    ]  # `member.N.NAME` for networks, and `reference.N.NAME` for what training slides were like
+    tensors: dict[str, Tensor]  # `member.N.NAME` of the networks, and `reference.N.NAME` of the novelty measures
     confidential: Confidential | None = None
 
     @property
@@ -152,10 +150,8 @@ class Model:
             if hashlib.sha256(weights).hexdigest() != values.pop(_CHECKSUM):
                 raise ValueError(f"{_WEIGHTS} is damaged, or another model's")
             if version == 1:
-                margin = values.pop("margin")
-                values["calibrations"], values["bounds"] = _from_format_1(
-                    values["task"], values["calibrations"], margin
-                )
+                upgraded = _from_format_1(values["task"], values["calibrations"], values.pop("margin"))
+                values["calibrations"], values["bounds"] = upgraded
             model = cls(Card.parse(values, source=folder / _CARD), safetensors.torch.load(weights))
             if len(model.networks()) != len(model.card.calibrations):
                 raise ValueError(f"{_CARD} describes another number of fits")

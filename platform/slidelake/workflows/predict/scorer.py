@@ -48,9 +48,7 @@ class Scorer:
         pool = Pool([patches], [len(patches.vectors)], patches.vectors.shape[1], self._device)
         if bagging.k:
             pool.clusters[bagging.k] = list(cluster_patients([patches.vectors], bagging.k, self._device))
-        only = np.zeros((1, 1), int)  # one fit, and one patient
-        draws = pool.sampler(bagging).draws
-        return self._decode([stack.evaluate(pool, only, bagging, draws=draws)[0][0] for stack in self._stacks])
+        return self._decode([stack.predict(pool, bagging)[0][0] for stack in self._stacks])
 
     def _require_usable(self, patches: Patches) -> None:
         configuration = self._model.configuration

@@ -1,11 +1,14 @@
 """Which patients must stay on one side of a split: those who share a name, a slide's content or a group."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from slidelake._util.iteration import grouped
 from slidelake.data.sql.bag_rows import PatientKey
+from slidelake.data.store.fingerprints import fingerprints
+from slidelake.data.store.store import Store
 from slidelake.data.tables.merge_columns import comparable
 from slidelake.errors import InputError, counted, itemised, some
 from slidelake.training.splits import link
@@ -23,28 +26,35 @@ class Links:
     groups: np.ndarray  # a number for each patient, which counts only within their own set
     copies: list[list[PatientKey]]  # each is a set of patients who have the same slide
     notes: list[str]
+    fingerprints: dict[str, Fingerprints]  # by extractor
 
 
-def link_patients(study: Study, population: Population, by_extractor: Collection[Fingerprints]) -> Links:
+def link_patients(store: Store, study: Study, population: Population, extractors: Sequence[str]) -> Links:
     """Group the patients. Refuse an external one who shares a name, a slide or a group with a training patient."""
-    fingerprints = {
-        patient: {content: slide for found in by_extractor for content, slide in found[patient].items()}
-        for patient in population.patients
-    }
+    patients = set(population.patients)
+    # Slides outside a bag show just as well who a patient is.
+    rows = [row for row in store["slides"].read().to_pylist() if (row["cohort"], row["patient"]) in patients]
+    owners = {(row["cohort"], row["slide"]): row["patient"] for row in rows}
+    by_extractor: dict[str, Fingerprints] = {name: {key: {} for key in population.patients} for name in extractors}
+    merged: Fingerprints = {patient: {} for patient in population.patients}
+    for name in extractors:
+        for (cohort, slide), contents in sorted(fingerprints(store, name, rows).items()):
+            for found in (by_extractor[name], merged):
+                found[cohort, owners[cohort, slide]] |= dict.fromkeys(contents, slide)
     _require_other_names(study, population)
-    _require_other_slides(population, fingerprints)
+    _require_other_slides(population, merged)
     _require_other_groups(study, population)
-    groups = [_groups(study, patient_set, fingerprints) for patient_set in population.patient_sets.values()]
-    copies = _copies(fingerprints)
-    return Links(np.concatenate(groups), copies, list(_notes(study, population, copies)))
+    groups = [_groups(study, patient_set, merged) for patient_set in population.patient_sets.values()]
+    copies = _copies(merged)
+    return Links(np.concatenate(groups), copies, list(_notes(study, population, copies)), by_extractor)
 
 
-def _groups(study: Study, patient_set: PatientSet, fingerprints: Fingerprints) -> np.ndarray:
+def _groups(study: Study, patient_set: PatientSet, contents: Fingerprints) -> np.ndarray:
     patients = list(enumerate(patient_set.targets))
     names = [(number, _person(study, patient)) for number, patient in patients]
-    slides = [(number, fingerprint) for number, patient in patients for fingerprint in fingerprints[patient]]
-    grouped = [(number, group) for number, patient in patients for group in _group_names(patient_set, patient)]
-    return link(names, slides, grouped, count=len(patients))
+    slides = [(number, fingerprint) for number, patient in patients for fingerprint in contents[patient]]
+    groups = [(number, group) for number, patient in patients for group in _group_names(patient_set, patient)]
+    return link(names, slides, groups, count=len(patients))
 
 
 def _person(study: Study, patient: PatientKey) -> PatientKey | str:
@@ -65,12 +75,12 @@ def _require_other_names(study: Study, population: Population) -> None:
             )
 
 
-def _require_other_slides(population: Population, fingerprints: Fingerprints) -> None:
+def _require_other_slides(population: Population, contents: Fingerprints) -> None:
     def slides(patient_set: PatientSet) -> list[tuple[str, str]]:
         return [
             (content, f"{slide} of {patient} in {cohort}")
             for cohort, patient in patient_set.targets
-            for content, slide in fingerprints[cohort, patient].items()
+            for content, slide in contents[cohort, patient].items()
         ]
 
     training = dict(slides(population.training))
@@ -102,11 +112,8 @@ def _require_other_groups(study: Study, population: Population) -> None:
             )
 
 
-def _copies(fingerprints: Fingerprints) -> list[list[PatientKey]]:
-    owners: dict[str, list[PatientKey]] = {}
-    for patient, slides in fingerprints.items():
-        for fingerprint in slides:
-            owners.setdefault(fingerprint, []).append(patient)
+def _copies(contents: Fingerprints) -> list[list[PatientKey]]:
+    owners = grouped((fingerprint, patient) for patient, slides in contents.items() for fingerprint in slides)
     return [list(shared) for shared in sorted({tuple(patients) for patients in owners.values() if len(patients) > 1})]
 
 

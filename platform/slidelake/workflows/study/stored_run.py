@@ -147,7 +147,7 @@ def _population_record(result: ScoredPopulation) -> PopulationRecord:
         "copies": study_data.links.copies,
         "fingerprints": {
             extractor: [list(found[patient]) for patient in training.targets]
-            for extractor, found in study_data.fingerprints.items()
+            for extractor, found in study_data.links.fingerprints.items()
         },
         "splits": [_split_record(fit.split) for fit in result.configurations[0].fits],
         "extractors": {name: vars(source.extractor) for name, source in study_data.sources.items()},

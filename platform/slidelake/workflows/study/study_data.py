@@ -9,14 +9,13 @@ from slidelake._util.console import log
 from slidelake._util.settings import digest
 from slidelake.data.sql.bag_rows import Part, PatientKey
 from slidelake.data.sql.session import Session
-from slidelake.data.store.fingerprints import fingerprints
 from slidelake.data.store.run_record import PatientSetRecord
 from slidelake.data.store.store import Store, StoredExtractor
 from slidelake.errors import InputError, counted, some
 from slidelake.models.network import MODELS
 from slidelake.training.configuration import Configuration
 from slidelake.workflows.study.fit_groups import BagSource
-from slidelake.workflows.study.linking import Fingerprints, Links, link_patients
+from slidelake.workflows.study.linking import Links, link_patients
 from slidelake.workflows.study.population import Population
 from slidelake.workflows.study.study_file import Study
 
@@ -30,7 +29,6 @@ class StudyData:
     sources: dict[str, BagSource]  # by extractor
     notes: list[str]
     links: Links
-    fingerprints: dict[str, Fingerprints]  # by extractor
 
     @functools.cached_property
     def settings(self) -> dict[str, dict[str, Any]]:
@@ -84,32 +82,18 @@ def assemble_study_data(snapshot: Store, session: Session, study: Study, populat
         sources[name] = BagSource(snapshot, snapshot.extractor(name), patients, in_order, targets, task)
     for name, configuration in configurations.items():
         _require_usable_bags(name, configuration, sources[configuration.extractor], session)
-    contents = _fingerprints(snapshot, names, patients)
-    links = link_patients(study, population, contents.values())
+    links = link_patients(snapshot, study, population, names)
     notes = [*_population_notes(session, population), *_slide_notes(slides, sources, set(patients)), *links.notes]
     notes += [note for source in sources.values() for note in _mixed_filter_notes(source.extractor, source.bags)]
-    return StudyData(population, configurations, sources, notes, links, contents)
+    return StudyData(population, configurations, sources, notes, links)
 
 
 def sketch_study_data(store: Store, session: Session, study: Study, population: Population) -> StudyData:
     """Gather what is known before embedding: everyone who has slides takes part, and there are no bags."""
     _leave_out_unchosen(population, population.list_slides(session))
-    contents = _fingerprints(store, study.extractor_names, population.patients)
-    links = link_patients(study, population, contents.values())
+    links = link_patients(store, study, population, study.extractor_names)
     notes = [*_population_notes(session, population), *links.notes]
-    return StudyData(population, study.configurations(population.training.task), {}, notes, links, contents)
-
-
-def _fingerprints(store: Store, extractors: list[str], patients: list[PatientKey]) -> dict[str, Fingerprints]:
-    """Fingerprint all the patients' slides. Those outside a bag show just as well who a patient is."""
-    wanted = set(patients)
-    rows = [row for row in store["slides"].read().to_pylist() if (row["cohort"], row["patient"]) in wanted]
-    owners = {(row["cohort"], row["slide"]): row["patient"] for row in rows}
-    found: dict[str, Fingerprints] = {name: {patient: {} for patient in patients} for name in extractors}
-    for name in extractors:
-        for (cohort, slide), contents in sorted(fingerprints(store, name, rows).items()):
-            found[name][cohort, owners[cohort, slide]] |= dict.fromkeys(contents, slide)
-    return found
+    return StudyData(population, study.configurations(population.training.task), {}, notes, links)
 
 
 def _leave_out_unchosen(population: Population, slides: list[dict[str, Any]]) -> None:

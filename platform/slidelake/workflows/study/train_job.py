@@ -94,7 +94,7 @@ class _Job:
         return items
 
     def serve(self, take: Callable[[], int | None], post: Callable[[Any], None], *, rank: int, neighbours: int) -> None:
-        """Work as one worker: `take` items until there are none, and `post` the number of epochs as they finish."""
+        """Work as one worker: `take` items until there are none, and `post` how many fits finish each epoch."""
         workers.prepare_worker(self.resources, [self.store["slides"].uri])
         device = workers.prepare_torch(self.shape)
         budget = self.resources.memory_gb
