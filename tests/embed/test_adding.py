@@ -39,7 +39,7 @@ def test_what_counts_as_a_slide_in_a_folder(tmp_path):
     for name in ["a.SVS", "._a.svs", "a.png", "m.mrxs", "m/x.tif", "d/1.dcm", "d/2.DCM", "notes.txt"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert [it.name for it in find_slides(tmp_path, pictures=False)] == ["a.SVS", "d", "m.mrxs"]
+    assert [slide.name for slide in find_slides(tmp_path, pictures=False, skipped={})] == ["a.SVS", "d", "m.mrxs"]
 
 
 def test_scale_is_never_guessed(cli, lake, folder):

@@ -59,7 +59,7 @@ def test_an_export_names_the_slides_whose_coordinates_span_scenes(lake, tmp_path
 def test_objects_are_grouped_into_slides_by_their_names():
     keys = ["a.qptiff", "b.zarr/0/0", "b.zarr/0/1", "c/1.dcm", "d.vsi", "_d_/stack1/frame.jpg", "e.png", "notes.txt"]
     passed_over = {}
-    found = set(find_objects([f"s3://scans/{key}" for key in keys], passed_over.__setitem__))
+    found = set(find_objects([f"s3://scans/{key}" for key in keys], passed_over))
     assert found == {f"s3://scans/{key}" for key in ("a.qptiff", "b.zarr", "c", "d.vsi")}
     assert list(passed_over) == ["s3://scans/e.png"]
 

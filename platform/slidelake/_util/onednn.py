@@ -37,8 +37,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight) = context.saved_tensors
-        (of_inputs, _, of_bias) = context.needs_input_grad
+        inputs, weight = context.saved_tensors
+        of_inputs, _, of_bias = context.needs_input_grad
         gradient = gradient.contiguous()
         return (
             _product(gradient, weight.T) if of_inputs else None,

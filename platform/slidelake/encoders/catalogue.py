@@ -151,7 +151,7 @@ _RECORDS = [
 
 
 def _with_variants(encoder: Encoder) -> list[Encoder]:
-    """An encoder that adds the mean of its other tokens to the class token also comes without it, as `NAME-cls`."""
+    """Return an encoder and, if it adds the mean of its other tokens to the class token, `NAME-cls` without that."""
     if encoder.pooling != "cls+mean" or not encoder.dim:
         return [encoder]
     class_token_only = {

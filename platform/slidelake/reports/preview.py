@@ -70,6 +70,6 @@ def _draw(uri: str, mpp: float, tiling: Tiling, picture: Path) -> dict[str, Any]
         draw_plan(plan, kept).save(draft, quality=90)
     shares = np.concatenate([[], *(chunk.tissue_shares for chunk in chunks)])
     sharpness = np.concatenate([[], *(chunk.sharpness for chunk in chunks)])
-    quality = plan.survey.with_patches(shares, sharpness)
+    quality = plan.quality.with_blur(shares, sharpness)
     unreadable = round(sum(chunk.unreadable for chunk in chunks) * len(plan.corners) / max(1, len(sample.corners)))
     return asdict(quality) | {"patches": len(kept), "unreadable": unreadable}

@@ -1,15 +1,12 @@
 """Finding the slides in a folder, and the files that look like slides but are passed over."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from slidelake._util import remote
 from slidelake.slides import files
 from slidelake.slides.names import FEATURE_SUFFIXES, PICTURE_SUFFIXES, SLIDE_SUFFIXES, UNREAD_FORMATS, slide_name
-
-PassOver = Callable[[str, str], None]
-"""Takes a file, and why it is not added."""
 
 _PICTURES = "A PNG or JPEG picture is added from a folder only with --mpp"
 _PICTURES_ON_S3 = "A PNG or JPEG picture on S3 is added only from a manifest"
@@ -24,10 +21,11 @@ _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _NO_SLIDES = {".dcm", ".csv", ".tsv", ".txt", ".xml", ".json", ".geojson", ".npy", ".npz", *FEATURE_SUFFIXES}
 
 
-def find_slides(
-    folder: Path, *, pictures: bool, pass_over: PassOver = lambda *_: None, above: tuple[Path, ...] = ()
-) -> Iterator[Path]:
-    """Yield the slides below a folder. A folder of DICOM files is one slide, and so is a Zarr folder."""
+def find_slides(folder: Path, pictures: bool, skipped: dict[str, str], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the slides below a folder, and note in `skipped` why files that could be slides are not among them.
+
+    A folder of DICOM files is one slide, and so is a Zarr folder.
+    """
     if folder.resolve() in above:  # a link leads back here
         return
     if files.is_zarr(folder):
@@ -42,15 +40,15 @@ def find_slides(
     if files.dicom_files(folder):
         yield folder
     data = {files.data_folder(entry) for entry in entries}
-    slides = _slide_files([entry for entry in entries if entry not in folders], pictures, pass_over)
+    slides = _slide_files([entry for entry in entries if entry not in folders], pictures, skipped)
     for entry in entries:
         if entry in slides:
             yield entry
         elif entry in folders and entry not in data:
-            yield from find_slides(entry, pictures=pictures, pass_over=pass_over, above=(*above, folder.resolve()))
+            yield from find_slides(entry, pictures, skipped, above=(*above, folder.resolve()))
 
 
-def find_objects(uris: Sequence[str], pass_over: PassOver) -> Iterator[str]:
+def find_objects(uris: Sequence[str], skipped: dict[str, str]) -> Iterator[str]:
     """Yield the slides among the objects below an S3 prefix, judged by their names alone."""
     data = tuple(f"{folder}/" for uri in uris for folder in remote.with_data(uri)[1:])
     for uri in uris:
@@ -62,10 +60,10 @@ def find_objects(uris: Sequence[str], pass_over: PassOver) -> Iterator[str]:
         elif suffix in SLIDE_SUFFIXES:
             yield uri
         elif suffix in PICTURE_SUFFIXES and not uri.startswith(data):
-            pass_over(uri, _PICTURES_ON_S3)
+            skipped[uri] = _PICTURES_ON_S3
 
 
-def _slide_files(entries: Sequence[Path], pictures: bool, pass_over: PassOver) -> set[Path]:
+def _slide_files(entries: Sequence[Path], pictures: bool, skipped: dict[str, str]) -> set[Path]:
     suffixes = {entry: entry.suffix.lower() for entry in entries}
     readable = {slide_name(entry) for entry in entries if suffixes[entry] in SLIDE_SUFFIXES - UNREAD_FORMATS.keys()}
     # A VMS or VMU slide keeps its pixels, its map and its macro image in files that begin with its name.
@@ -86,7 +84,7 @@ def _slide_files(entries: Sequence[Path], pictures: bool, pass_over: PassOver) -
         elif suffix not in _NO_SLIDES:
             reason = _by_content(entry)
         if reason:
-            pass_over(str(entry), reason)
+            skipped[str(entry)] = reason
     return slides
 
 

@@ -124,11 +124,11 @@ def ends_interval(marker: bytes) -> bool:
     return marker == _END or 0 <= int.from_bytes(marker) - _FIRST_RESTART < 8
 
 
-def frame_start(header: bytes) -> int:
-    """Return the offset of the frame header, which holds the image's size."""
+def with_height(header: bytes, height: int) -> bytes:
+    """Return a JPEG's header with another height in its frame."""
     position = 2
     for marker, content in read_segments(header)[0]:
         if marker in _FRAMES:
-            return position
+            return header[: position + 5] + struct.pack(">H", height) + header[position + 7 :]
         position += 4 + len(content)
     raise ValueError("a JPEG has no frame header")

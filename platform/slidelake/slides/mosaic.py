@@ -94,8 +94,8 @@ class _Part:
             (square,), (whole,) = self._cut(slice(index, index + 1))
             if len(square) != self._side:
                 square = cv2.resize(square, (self._side, self._side), interpolation=cv2.INTER_AREA)
-            (left, top) = self._starts[index]
-            (right, bottom) = self._stops[index]
+            left, top = self._starts[index]
+            right, bottom = self._stops[index]
             number = self._numbers[index] - start
             squares[number, top:bottom, left:right] = square[: bottom - top, : right - left]
             intact[number] &= whole

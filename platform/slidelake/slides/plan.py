@@ -10,7 +10,7 @@ from PIL import Image
 from slidelake.errors import SlideError
 from slidelake.slides.layer import UNREADABLE, Layer
 from slidelake.slides.overview import Mapper, Overview, read_overview
-from slidelake.slides.quality import Survey, measure_sharpness, survey
+from slidelake.slides.quality import SlideQuality, measure_quality, measure_sharpness
 from slidelake.slides.recipe import Tiling
 from slidelake.slides.slide import Slide
 from slidelake.slides.tissue import segment
@@ -51,7 +51,7 @@ class Plan:
     tissue: np.ndarray  # The overview's pixels that the recipe takes for tissue.
     ink: np.ndarray
     tissue_shares: np.ndarray  # Each patch's share of tissue, by the default filter.
-    survey: Survey
+    quality: SlideQuality
 
     @property
     def side(self) -> int:
@@ -117,8 +117,8 @@ def plan_patches(slide: Slide, mpp: float, tiling: Tiling, mapper: Mapper = map)
         keep &= _mask_share(masks.ink, overview, corners, extent) <= _MAX_INK
     corners = corners[keep]
     shares = _mask_share(masks.stained, overview, corners, extent).astype(np.float32)
-    surveyed = survey(masks, mpp * overview.downsample)
-    return Plan(tiling, corners, extent, layer, overview, masks.kept, masks.ink, shares, surveyed)
+    quality = measure_quality(masks, mpp * overview.downsample)
+    return Plan(tiling, corners, extent, layer, overview, masks.kept, masks.ink, shares, quality)
 
 
 def _choose_layer(slide: Slide, mpp: float, patch_mpp: float) -> Layer:
@@ -144,8 +144,8 @@ def _mask_share(mask: np.ndarray, overview: Overview, corners: np.ndarray, exten
     sums = cv2.integral(mask.view(np.uint8))
     low = np.minimum(overview.locate(corners), np.array(mask.shape[::-1]) - 1)
     high = np.maximum(overview.locate(corners + extent), low + 1)
-    (left, top) = low.T
-    (right, bottom) = high.T
+    left, top = low.T
+    right, bottom = high.T
     covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
     return covered / (high - low).prod(axis=1)
 

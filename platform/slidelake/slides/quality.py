@@ -1,6 +1,7 @@
 """What is measured of each patch and slide, so that bad ones can be found afterwards."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import cv2
 import numpy as np
@@ -27,25 +28,17 @@ class SlideQuality:
     green: int | None
     blue: int | None
 
-
-@dataclass(frozen=True)
-class Survey:
-    """What the overview tells of a slide. Its blur is known only once its patches are read."""
-
-    tissue_mm2: float
-    ink_mm2: float
-    colour: tuple[int, int, int] | None
-
-    def with_patches(self, tissue: np.ndarray, sharpness: np.ndarray) -> SlideQuality:
+    def with_blur(self, tissue: np.ndarray, sharpness: np.ndarray) -> Self:
         """Add the blur, which is the share of blurred patches, each weighted by its share of tissue."""
         blur = round(float(np.average(sharpness < BLURRED, weights=tissue)), 4) if tissue.any() else None
-        return SlideQuality(FILTER_VERSION, self.tissue_mm2, self.ink_mm2, blur, *(self.colour or (None, None, None)))
+        return replace(self, blur=blur)
 
 
-def survey(masks: Segmentation, overview_mpp: float) -> Survey:
-    """Measure the areas of tissue and ink in an overview's masks."""
+def measure_quality(masks: Segmentation, overview_mpp: float) -> SlideQuality:
+    """Measure a slide from its overview's masks. Its blur is known only once its patches are read."""
     tissue, ink = (round(np.count_nonzero(mask) * (overview_mpp / 1000) ** 2, 4) for mask in (masks.stained, masks.ink))
-    return Survey(tissue, ink, masks.colour)
+    red, green, blue = masks.colour or (None, None, None)
+    return SlideQuality(FILTER_VERSION, tissue, ink, None, red, green, blue)
 
 
 def measure_sharpness(patches: np.ndarray, patch_px: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Slides as users give them: files, folders and manifests."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from slidelake.data.ingest.manifest import Listing, Matcher, read_manifest
 from slidelake.data.tables.cells import EXCEL_SUFFIXES
 from slidelake.errors import InputError, SlideError, counted, itemised, some
 from slidelake.slides import files
-from slidelake.slides.finding import PassOver, find_objects, find_slides
+from slidelake.slides.finding import find_objects, find_slides
 from slidelake.slides.names import FEATURE_SUFFIXES
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", *EXCEL_SUFFIXES)
@@ -52,11 +52,19 @@ def list_slides(
 
 
 def _find(place: str, pictures: bool, passed_over: dict[str, str]) -> list[str]:
-    own: dict[str, str] = {}
-    if not (found := list(_below(place, pictures, own.__setitem__))):
+    skipped: dict[str, str] = {}
+    if remote.is_remote(place):
+        found = list(find_objects([remote.S3 + info.path for info in remote.list_files(place)], skipped))
+    elif Path(place).is_dir():
+        found = [str(slide) for slide in find_slides(Path(place), pictures, skipped)]
+    elif Path(place).exists():
+        found = [_whole(place)]
+    else:
+        raise InputError(f"{files.printable(place)} is not there. Check the path.")
+    if not found:
         summary = f"{files.printable(place)} holds no slides. Check the path; for PNG or JPEG pictures, give --mpp."
-        raise InputError(itemised(summary, _lines(own)))
-    passed_over.update(own)
+        raise InputError(itemised(summary, _lines(skipped)))
+    passed_over.update(skipped)
     return found
 
 
@@ -64,17 +72,6 @@ def _lines(passed_over: dict[str, str]) -> list[str]:
     """Return a line for each reason, with the files that it applies to."""
     by_reason = grouped((reason, files.printable(file)) for file, reason in passed_over.items())
     return [f"{some(names, _NAMED)}: {reason}." for reason, names in by_reason.items()]
-
-
-def _below(place: str, pictures: bool, pass_over: PassOver) -> Iterator[str]:
-    if remote.is_remote(place):
-        yield from find_objects([remote.S3 + info.path for info in remote.list_files(place)], pass_over)
-    elif Path(place).is_dir():
-        yield from map(str, find_slides(Path(place), pictures=pictures, pass_over=pass_over))
-    elif Path(place).exists():
-        yield _whole(place)
-    else:
-        raise InputError(f"{files.printable(place)} is not there. Check the path.")
 
 
 def _place(file: str, manifest: str) -> str:

@@ -136,18 +136,18 @@ def _finish(reading: Reading) -> Outcome:
     outcome.waited_s = sum(lap() for lap in reading.waiting)
     if not any(map(len, reading.corners)):
         cause = "no tissue was found. Look at `slidelake preview`, and exclude it if it is blank"
-        if reading.survey and reading.survey.tissue_mm2:
+        if outcome.quality and outcome.quality.tissue_mm2:
             cause = (
-                f"its {reading.survey.tissue_mm2:.2g} mm² of tissue give no patch. "
+                f"its {outcome.quality.tissue_mm2:.2g} mm² of tissue give no patch. "
                 "Look at `slidelake preview`, and use smaller patches or exclude it"
             )
         reading.fail(SlideError(cause))
     if not outcome.failure:
-        assert reading.survey is not None
+        assert outcome.quality is not None
         outcome.corners = np.concatenate(reading.corners)
         outcome.tissue_shares = np.concatenate(reading.tissue_shares)
         outcome.sharpness = np.concatenate(reading.sharpness)
-        outcome.quality = reading.survey.with_patches(outcome.tissue_shares, outcome.sharpness)
+        outcome.quality = outcome.quality.with_blur(outcome.tissue_shares, outcome.sharpness)
         outcome.vectors = {name: np.concatenate(parts) for name, parts in reading.vectors.items()}
     return outcome
 

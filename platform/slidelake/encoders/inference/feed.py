@@ -18,7 +18,6 @@ from slidelake.encoders.inference.job import Job, Outcome
 from slidelake.encoders.inference.stain import Colours, fit_colours
 from slidelake.errors import SlideError
 from slidelake.slides.plan import Chunk, PatchReader, plan_patches
-from slidelake.slides.quality import Survey
 from slidelake.slides.recipe import Recipe
 from slidelake.slides.slide import open_slide
 
@@ -36,7 +35,6 @@ class Reading:
     outcome: Outcome
     planned: int = 0
     colours: dict[str, Colours | None] = field(default_factory=dict)
-    survey: Survey | None = None
     corners: list[np.ndarray] = field(default_factory=list)
     tissue_shares: list[np.ndarray] = field(default_factory=list)
     sharpness: list[np.ndarray] = field(default_factory=list)
@@ -68,8 +66,7 @@ def feed(jobs: Iterable[Job], recipes: Mapping[str, Recipe], *, threads: int, pi
             while nearly_read.acquire() and not abandoned.is_set() and (job := next(waiting, None)):
                 reading = Reading(Outcome(job), vectors={name: [] for name in job.extractors})
                 try:
-                    reader, runs = _plan(reading, recipes, planners)
-                    reads: list[Read] = [functools.partial(_read, reader, run, pin) for run in runs]
+                    reads = _plan(reading, recipes, planners, pin=pin)
                 except Exception as error:  # whatever is wrong with a slide costs only that slide
                     reading.fail(error)
                     reads = []
@@ -93,7 +90,7 @@ def feed(jobs: Iterable[Job], recipes: Mapping[str, Recipe], *, threads: int, pi
             nearly_read.release()
 
 
-def _plan(reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecutor) -> tuple[PatchReader, list[slice]]:
+def _plan(reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecutor, *, pin: bool) -> list[Read]:
     job = reading.outcome.job
     slide = reading.resources.enter_context(open_slide(Path(job.uri)))
     plan = plan_patches(slide, job.mpp, recipes[job.extractors[0]].tiling, pool.map)
@@ -104,8 +101,9 @@ def _plan(reading: Reading, recipes: Mapping[str, Recipe], pool: ThreadPoolExecu
             plan = plan.sampled(job.sample)
     reading.planned = len(plan.corners)
     reading.outcome.extent = plan.extent
-    reading.survey = plan.survey
-    return PatchReader(plan), plan.runs()
+    reading.outcome.quality = plan.quality
+    reader = PatchReader(plan)
+    return [functools.partial(_read, reader, run, pin) for run in plan.runs()]
 
 
 def _read(reader: PatchReader, run: slice, pin: bool) -> tuple[Chunk, torch.Tensor]:

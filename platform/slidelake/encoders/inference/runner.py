@@ -144,7 +144,7 @@ class Runner:
                     raise
                 log.warning("Running uncompiled, which is slower: %s", str(error).strip().splitlines()[0])
                 self._compiled = False
-                self._network = _uncompile(self._network)
+                _uncompile(self._network)
 
     def _forward(self, part: Tensor) -> Tensor:
         count = len(part)
@@ -161,7 +161,6 @@ def _compile(network: Any) -> None:
         module.forward = torch.compile(module.forward, dynamic=False)
 
 
-def _uncompile(network: Any) -> Any:
+def _uncompile(network: Any) -> None:
     for module in network.modules():
         vars(module).pop("forward", None)
-    return network

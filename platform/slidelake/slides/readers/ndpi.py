@@ -3,7 +3,6 @@
 An interval is a few thousand pixels wide and 8 or 16 high. We stack those that lie under each other into a tile.
 """
 
-import struct
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -60,13 +59,8 @@ def _level(stored: TiffPage) -> Level:
     for end in ends[np.linspace(0, len(ends) - 1, _CHECKED_INTERVALS).astype(int)].tolist():
         if not jpeg.ends_interval(read_bytes(2, end - 2)):
             raise UnusualLayoutError
-    header = _with_height(stored.jpegheader or b"", _TILE_HEIGHT)
+    header = jpeg.with_height(stored.jpegheader or b"", _TILE_HEIGHT)
     return Level(page, codecs.Coding({factor: _decoder(header, tile, factor) for factor in codecs.reductions(page)}))
-
-
-def _with_height(header: bytes, height: int) -> bytes:
-    at = jpeg.frame_start(header) + 5
-    return header[:at] + struct.pack(">H", height) + header[at + 2 :]
 
 
 def _decoder(header: bytes, tile: Size, factor: int) -> codecs.Decoder:

@@ -77,22 +77,20 @@ def tiff_level(channels: Sequence[TiffPage | TiffFrame], *, depth: int = 0) -> L
     layout = channels[0].keyframe
     assert layout
     page = _storage(channels, layout, depth)
-    if layout.samplesperpixel == 3 and layout.planarconfig == PLANARCONFIG.CONTIG:
-        ycbcr = layout.photometric == PHOTOMETRIC.YCBCR
-        if layout.compression == COMPRESSION.JPEG:
-            # Bio-Formats writes plain JPEGs, and tags them RGB.
-            ycbcr |= layout.parent.is_ome and jpeg.has_jfif(page.header())
-            return _level(page, layout, codecs.jpeg_coding(page, tagged_ycbcr=ycbcr, tables=channels[0].jpegtables))
-        if layout.compression in _JPEG2000:
-            # To Aperio this number means YCbCr. Bio-Formats gives it to any JPEG 2000.
-            doubtful = layout.compression == _APERIO_YCBCR and not is_aperio(layout)
-            ycbcr |= layout.compression == _APERIO_YCBCR
-            return _level(page, layout, codecs.jpeg2000_coding(page, tagged_ycbcr=ycbcr, doubtful=doubtful))
-    return Level(page, codecs.Coding({1: _any_codec(channels, layout)}))
-
-
-def _level(page: Page, layout: TiffPage, coding: codecs.Coding) -> Level:
-    """Make a level that is reduced only if it is tiled, as the last strip of a striped page may be short."""
+    interleaved = layout.samplesperpixel == 3 and layout.planarconfig == PLANARCONFIG.CONTIG
+    ycbcr = layout.photometric == PHOTOMETRIC.YCBCR
+    if interleaved and layout.compression == COMPRESSION.JPEG:
+        # Bio-Formats writes plain JPEGs, and tags them RGB.
+        ycbcr |= layout.parent.is_ome and jpeg.has_jfif(page.header())
+        coding = codecs.jpeg_coding(page, tagged_ycbcr=ycbcr, tables=channels[0].jpegtables)
+    elif interleaved and layout.compression in _JPEG2000:
+        # To Aperio this number means YCbCr. Bio-Formats gives it to any JPEG 2000.
+        doubtful = layout.compression == _APERIO_YCBCR and not is_aperio(layout)
+        ycbcr |= layout.compression == _APERIO_YCBCR
+        coding = codecs.jpeg2000_coding(page, tagged_ycbcr=ycbcr, doubtful=doubtful)
+    else:
+        coding = codecs.Coding({1: _any_codec(channels, layout)})
+    # Only tiles are reduced, as the last strip of a striped page may be short.
     return Level(page, coding if layout.is_tiled else coding._replace(decoders={1: coding.decoders[1]}))
 
 
