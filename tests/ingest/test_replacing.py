@@ -64,7 +64,7 @@ def test_a_table_is_replaced_from_another_folder_when_asked(lake, attach):
 def test_a_table_of_unknown_origin_yields_only_to_one_that_has_all_its_rows(lake, attach):
     attach("first", "patient\tage\na\t50\n")
     (table,) = read_user_tables(store := Store(lake.uri), "labels")
-    put_user_table(store, dataclasses.replace(table, origin=None, keyed_by=None))
+    put_user_table(store, dataclasses.replace(table, origin=None, keyed_by=None), [table.source])
     attach("other", "patient\tage\nb\t60\n")
     attach("first", "patient\tage\na\t51\nc\t70\n")
     assert {name: rows["age"] for name, rows in tables(lake).items()} == {

@@ -175,7 +175,7 @@ def _plan_purge(store: Store, past: CohortHistory, patients: list[str], slides: 
     # A label table may name a slide that the lake has forgotten, or has never had.
     known_slides = {state.slide for state in past.states} | (past.ever_named - {state.patient for state in past.states})
     chosen_slides = _find("slide", slides, known_slides, purged)
-    donors = {donor for patient in chosen for donor in past.donors(patient)} - chosen
+    donors = {donor for patient in chosen for donor in past.donors[patient]} - chosen
     is_repeated = all(purged.has_exactly(("patient", patient)) for patient in chosen)
     kept = set() if is_repeated else _find("other patient", keep, past.ever_named - chosen)
     earlier = {patient: set() if whole else _earlier_names(past, patient, donors - kept, purged) for patient in chosen}
@@ -231,12 +231,12 @@ def _other_names(store: Store, past: CohortHistory, selection: Selection, earlie
                 f"Erase {some(sorted(names), 50)} too: the slides of {patient} were under that name before. "
                 "If that is another person, give the name to --keep."
             )
-        if donors := past.donors(patient) & selection.spared:
+        if donors := past.donors[patient] & selection.spared:
             effects.append(
                 f"Keep {some(sorted(donors), 50)}, who had a slide of {patient} before. "
                 "If that is the same person, give the name to --patient too."
             )
-        if heirs := past.heirs(patient) - selection.patients:
+        if heirs := past.heirs[patient] - selection.patients:
             effects.append(
                 f"Keep the slides that passed from {patient} to {some(sorted(heirs))}. "
                 "If that is the same person, purge that name too."

@@ -53,7 +53,7 @@ class Features:
         )
 
 
-def read_features(path: Path, stamp_1_um: float = STAMP_1_UM) -> Features:
+def read_features(path: Path, stamp_1_um: float) -> Features:
     """Read a file of any known format. `stamp_1_um` is the patch size to assume for STAMP 1."""
     try:
         if not path.is_file():

@@ -177,7 +177,8 @@ class _Importer:
 
         mpp = self._scale(listing, known or {})
         features = converted(features, mpp)
-        self._require_method(features)
+        if self._extractor:
+            require_same(self._extractor, self._describe(features))
         revision = revision_of(self._cohort, name, _content_digest(features))
         unchanged = entry is not None and entry.revision == revision
         same_vectors = unchanged or (entry is not None and self._holds(entry, features))
@@ -218,10 +219,6 @@ class _Importer:
             return False
         stored = self._contents.table.slide(self._contents.dataset, entry, ["embedding"])
         return np.array_equal(as_matrix(stored["embedding"]), features.vectors)
-
-    def _require_method(self, features: Features) -> None:
-        if self._extractor:
-            require_same(self._extractor, self._describe(features))
 
     def _register(self, features: Features) -> None:
         """Register the extractor once a file is accepted, so that a failed import leaves no name behind."""

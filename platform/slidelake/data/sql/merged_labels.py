@@ -1,6 +1,7 @@
 """A lake's label tables as one row for each patient. A column is merged only when it is asked for."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,8 +23,6 @@ _REPORTED_COLUMNS = 20
 
 @dataclass(frozen=True)
 class _Column:
-    name: str
-    """It is spelt as in the first table that has it."""
     type: pa.DataType
     parts: list[Part]
 
@@ -45,12 +44,13 @@ class Labels:
                 parts.setdefault(names.setdefault(name.casefold(), name), []).append(part)
         self.patients = {cohort: list(known) for cohort, known in numbers.items()}
         resolved = {name: resolve_dashes(own) for name, own in parts.items()}
-        self.columns = {name: _Column(name, common_type(own), own) for name, own in resolved.items()}
+        self.columns = {name: _Column(common_type(own), own) for name, own in resolved.items()}
+        """Each name is spelt as in the first table that has it."""
 
     @property
     def fields(self) -> list[pa.Field]:
         """The columns of the `labels` relation."""
-        return [*_KEYS, *(pa.field(column.name, column.type) for column in self.columns.values())]
+        return [*_KEYS, *(pa.field(name, column.type) for name, column in self.columns.items())]
 
     def merged(self, cohort: str, name: str) -> Merged | None:
         """Merge one column for a cohort, or return None if no table of the cohort has it."""
@@ -75,13 +75,13 @@ class Labels:
 
     def disputes(self, names: Iterable[str]) -> pa.Table:
         """Return the rows of the `disputes` relation for these columns."""
-        rows = (row for name in names for cohort in self.patients for row in self._disputes(cohort, name))
-        return pa.Table.from_pylist([dict(zip(_DISPUTES.names, row, strict=True)) for row in rows], _DISPUTES)
-
-    def _disputes(self, cohort: str, name: str) -> Iterator[tuple[str, str, str, list[str], list[str]]]:
-        if merged := self.merged(cohort, name):
-            for patient, dispute in merged.disputes.items():
-                yield cohort, self.patients[cohort][patient], name, _texts(merged, dispute.rows), dispute.sources
+        rows = []
+        for name, cohort in itertools.product(names, self.patients):
+            if merged := self.merged(cohort, name):
+                for number, dispute in merged.disputes.items():
+                    row = cohort, self.patients[cohort][number], name, _texts(merged, dispute.rows), dispute.sources
+                    rows.append(dict(zip(_DISPUTES.names, row, strict=True)))
+        return pa.Table.from_pylist(rows, _DISPUTES)
 
 
 def _texts(merged: Merged, rows: list[int]) -> list[str]:

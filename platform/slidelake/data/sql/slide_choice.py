@@ -47,19 +47,12 @@ def _can_run(session: Session, expression: str) -> bool:
     return True
 
 
-def _select_null() -> tuple[Node, list[Node]]:
-    """Return the tree of `SELECT NULL`, and the list in it of what is selected."""
-    tree = parse("SELECT NULL")
-    return tree, tree["statements"][0]["node"]["select_list"]
-
-
 def _make_null(node: Node) -> None:
-    _, (null,) = _select_null()
     node.clear()
-    node.update(null)
+    node.update(parse("SELECT NULL")["statements"][0]["node"]["select_list"][0])
 
 
 def _as_sql(node: Node) -> str:
-    tree, selected = _select_null()
-    selected[0] = node
+    tree = parse("SELECT NULL")
+    tree["statements"][0]["node"]["select_list"] = [node]
     return unparse(tree).removeprefix("SELECT ")

@@ -87,18 +87,15 @@ def study_states(store: Store) -> dict[str, str]:
     """Say in a few words whether each study's latest run is up to date."""
     session = Session(store)
     latest = {run.study: run for run in read_runs(store)}
-    states = {study: _state(store, session, run) for study, run in latest.items()}
-    for study, run in latest.items():
-        if states[study] == UP_TO_DATE and "scoring" not in run.record:
-            states[study] = f"out of date: its metrics were {FIRST_SCORING}"
-    return states
+    return {study: _state(store, session, run) for study, run in latest.items()}
 
 
 def _state(store: Store, session: Session, run: Run) -> str:
     study = run.record["study"]
+    unchanged = UP_TO_DATE if "scoring" in run.record else f"out of date: its metrics were {FIRST_SCORING}"
     if any(_READS_VECTORS.search(sql) for sql in [*_queries(study), study["slides"]]):  # which may take hours
         now, then = (_data_versions(snapshot) for snapshot in (store.snapshot(), run.record["snapshot"]))
-        return UP_TO_DATE if now == then else "unknown: its queries read vectors, and the lake has changed"
+        return unchanged if now == then else "unknown: its queries read vectors, and the lake has changed"
     try:
         inputs = study_inputs(session, study)
     except InputError:
@@ -108,7 +105,7 @@ def _state(store: Store, session: Session, run: Run) -> str:
     except InputError:
         return "unknown: its snapshot can no longer be read"
     changed = [name for name, value in inputs.items() if value != recorded[name]]
-    return f"out of date: {', '.join(changed)} changed" if changed else UP_TO_DATE
+    return f"out of date: {', '.join(changed)} changed" if changed else unchanged
 
 
 def _queries(study: StudyRecord) -> list[str]:

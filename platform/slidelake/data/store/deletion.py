@@ -1,6 +1,6 @@
 """Removing things from a lake. Its earlier versions still hold them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 
 import lance
@@ -31,16 +31,26 @@ def remove_slides(store: Store, selection: Selection, *, slide_labels: bool = Fa
     listed = [state for state in history.current_slides(store) if state.cohort == selection.cohort]
     slides = {state.slide for state in listed if selection.has(state)} | selection.slides
 
-    def rows_to_remove(table: StoredTable) -> list[bool]:
-        if table.kind == "manifest":
-            return [name in slides for name in table.rows.column(0).to_pylist()]
-        return _labels_to_remove(table, selection, listed, slides if slide_labels else ())
+    def trim(rows: pa.Table) -> pa.Table:
+        kept = []
+        for row in rows.to_pylist():
+            if row["cohort"] != selection.cohort:
+                kept.append(row)
+            elif not selection.whole:
+                table = decode(row, columns=lambda _: False)
+                if table.kind == "manifest":
+                    gone = [name in slides for name in table.rows.column(0).to_pylist()]
+                else:
+                    gone = _labels_to_remove(table, selection, listed, slides if slide_labels else ())
+                if not all(gone):
+                    kept.append(encode(_without(decode(row), gone)) if any(gone) else row)
+        return store[USER_TABLES].rows(kept)
 
     def unselected(rows: pa.Table) -> pa.Table:
         return rows.filter(pc.invert(selection.mask(rows)))
 
     # `slides` goes last: while it names them, an interrupted removal can be run again.
-    _trim_user_tables(store, selection, rows_to_remove)
+    store[USER_TABLES].change(trim)
     for extractor in store.extractors():
         remove_vectors(store, selection, extractor)
     store["failures"].change(unselected)
@@ -68,19 +78,6 @@ def _labels_to_remove(
         )
         for identifier, owner, owner_then, key in zip(identifiers, owners, owners_then, keys, strict=True)
     ]
-
-
-def _trim_user_tables(store: Store, selection: Selection, rows_to_remove: Callable[[StoredTable], list[bool]]) -> None:
-    def trim(rows: pa.Table) -> pa.Table:
-        kept = []
-        for row in rows.to_pylist():
-            if row["cohort"] != selection.cohort:
-                kept.append(row)
-            elif not selection.whole and not all(gone := rows_to_remove(decode(row, columns=lambda _: False))):
-                kept.append(encode(_without(decode(row), gone)) if any(gone) else row)
-        return store[USER_TABLES].rows(kept)
-
-    store[USER_TABLES].change(trim)
 
 
 def _without(table: StoredTable, gone: list[bool]) -> StoredTable:

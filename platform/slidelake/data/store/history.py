@@ -94,11 +94,10 @@ def unused_vectors(store: Store, extractor: StoredExtractor) -> Unused:
     listed = {(state.cohort, state.slide) for state in current_slides(store)}
     ended = {(state.patient, state.revision) for state in former_slides(store)}
     for entry in contents.stale.values():
-        # A removal drops the vectors itself, so those of a slide that is not listed are always orphans.
-        if entry.key in listed and (entry.patient, entry.revision) in ended and entry not in reassigned:
-            unused.replaced.append(entry)
-        elif entry not in reassigned:
-            unused.orphans.append(entry)
+        if entry not in reassigned:
+            # A removal drops the vectors itself, so those of a slide that is not listed are always orphans.
+            is_replaced = entry.key in listed and (entry.patient, entry.revision) in ended
+            (unused.replaced if is_replaced else unused.orphans).append(entry)
     return unused
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
@@ -86,14 +87,16 @@ class CohortHistory:
         self._living = set(self._listed.values())
         self._digests = {state.slide: state.digest for state in self.states if state.digest}
         self._last_owners = {self._identity(state): state.patient for state in self.states}
-        self._heirs: dict[str, set[str]] = {}
-        self._donors: dict[str, set[str]] = {}
-        self._ever_had: dict[str, set[str]] = {}
+        self.heirs = defaultdict[str, set[str]](set)
+        """For each patient, these are the others who now have slides that were theirs."""
+        self.donors = defaultdict[str, set[str]](set)
+        """For each patient, these are the others who once had slides that are now theirs."""
+        self._ever_had = defaultdict[str, set[str]](set)
         for state in self.states:
-            self._ever_had.setdefault(state.patient, set()).add(self._identity(state))
+            self._ever_had[state.patient].add(self._identity(state))
             if (owner := self.owner(state)) != state.patient:
-                self._heirs.setdefault(state.patient, set()).add(owner)
-                self._donors.setdefault(owner, set()).add(state.patient)
+                self.heirs[state.patient].add(owner)
+                self.donors[owner].add(state.patient)
 
     def _own(self, states: Iterable[SlideState]) -> list[SlideState]:
         return [state for state in states if state.cohort == self.cohort]
@@ -132,20 +135,12 @@ class CohortHistory:
             names.update(patient for cohort, patient in run.record["patients"] if cohort == self.cohort)
         return names.union(*_named_in(self._label_tables_in_any_version, self.current))
 
-    def heirs(self, patient: str) -> set[str]:
-        """Return the other patients who now have slides that were this patient's."""
-        return self._heirs.get(patient, set())
-
-    def donors(self, patient: str) -> set[str]:
-        """Return the other patients who once had slides that are now this patient's."""
-        return self._donors.get(patient, set())
-
     def earlier_names(self, patient: str, may_be: Callable[[str], bool]) -> set[str]:
         """Return the names that `may_be` accepts, that have no slide now, and whose slides all went to `patient`."""
         names = {patient}
         while True:
-            donors = {donor for name in names for donor in self.donors(name)} - names - self._living
-            if not (found := {donor for donor in donors if self.heirs(donor) <= names and may_be(donor)}):
+            donors = {donor for name in names for donor in self.donors[name]} - names - self._living
+            if not (found := {donor for donor in donors if self.heirs[donor] <= names and may_be(donor)}):
                 return names - {patient}
             names |= found
 
@@ -159,7 +154,7 @@ class CohortHistory:
             return None if in_one_table and donor in self._patients_with_labels else True
         if in_one_table:
             return False
-        if self._ever_had.get(patient, set()) <= self._ever_had[donor] and donor not in self.heirs(patient):
+        if self._ever_had[patient] <= self._ever_had[donor] and donor not in self.heirs[patient]:
             return True
         return None if donor in self._patients_with_labels else False
 

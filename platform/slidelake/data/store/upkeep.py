@@ -40,10 +40,10 @@ def compact(store: Store, *, grace: datetime.timedelta, index: bool) -> int:
         repack(store.contents(extractor), index=index)
     if not grace:  # nothing is running, so a snapshot with no run is one that a killed run left
         store.release(but=[run.record["snapshot"] for run in read_runs(store)])
-    end_expired_leases(store)
     for name in _APPENDED:
         merge_fragments(store[name])
     for table in store.tables():
+        _end_expired_leases(table)
         forget_versions(table, grace)
     return before - _size(store)
 
@@ -111,10 +111,8 @@ def _end(datasets: list[lance.LanceDataset], tag: str, process: int) -> None:
                 dataset.tags.delete(tag)
 
 
-def end_expired_leases(store: Store) -> None:
-    """Delete the tags of leases that have expired."""
-    for table in store.tables():
-        if (dataset := table.open()) is not None:
-            for tag in dataset.tags.list():
-                if (found := _LEASE.fullmatch(tag)) and int(found[1]) < time.time():
-                    _end([dataset], tag, os.getpid())
+def _end_expired_leases(table: Table) -> None:
+    if (dataset := table.open()) is not None:
+        for tag in dataset.tags.list():
+            if (found := _LEASE.fullmatch(tag)) and int(found[1]) < time.time():
+                _end([dataset], tag, os.getpid())

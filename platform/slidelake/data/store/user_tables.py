@@ -72,10 +72,9 @@ def read_namesakes(store: Store, cohort: str, name: str) -> dict[str, StoredTabl
     return {row["source"]: decode(row) for row in rows if f"/{row['source']}".endswith(f"/{name}")}
 
 
-def put_user_table(store: Store, table: StoredTable, instead_of: Collection[str] | None = None) -> None:
-    """Store a table in place of the cohort's tables named in `instead_of`, or else of its namesake."""
+def put_user_table(store: Store, table: StoredTable, replaced: Collection[str]) -> None:
+    """Store a table in place of the cohort's tables named in `replaced`."""
     encoded = encode(table)
-    replaced = [table.source] if instead_of is None else instead_of
 
     def put(rows: pa.Table) -> pa.Table:
         stored = {(row["cohort"], row["kind"], row["source"]): row for row in rows.to_pylist()}

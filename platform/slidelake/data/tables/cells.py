@@ -28,8 +28,9 @@ class Cells:
     header: Row
     columns: list[pa.Array]
     numeric: set[int]
+    """These columns of a workbook have decimals that are stored as numbers, and not as text."""
     padded: set[int]
-    """In a workbook, `numeric` columns hold true decimals, and `padded` ones get zeros from a format."""
+    """In these columns of a workbook a number format adds zeros. Such a cell is given as it is shown."""
 
 
 def read_cells(path: Path, sheet: str | None, encoding: str | None) -> Cells:

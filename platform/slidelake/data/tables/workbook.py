@@ -5,7 +5,6 @@ import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 from xml.etree import ElementTree
 
 import fastexcel
@@ -21,18 +20,8 @@ _PADDING = re.compile(rf"({_LITERAL})*00(0|{_LITERAL})*")
 """A number format that fills an identifier with zeros, such as `000` or `"P"00-000`."""
 
 
-class Worksheet(NamedTuple):
-    """The rows of a sheet as text, and what the workbook says of its columns."""
-
-    rows: Iterator[list[str]]
-    numeric: set[int]
-    """These columns have decimals that are stored as numbers, and not as text."""
-    padded: set[int]
-    """In these columns a number format adds zeros. Such a cell is given as it is shown."""
-
-
-def read_worksheet(path: Path, sheet: str | None) -> Worksheet:
-    """Read the named sheet, or else the first that holds a table."""
+def read_worksheet(path: Path, sheet: str | None) -> tuple[Iterator[list[str]], set[int], set[int]]:
+    """Read the named sheet, or else the first that holds a table. Return its rows, and `Cells.numeric` and `padded`."""
     try:
         book = fastexcel.read_excel(path)
         load = functools.cache(functools.partial(book.load_sheet, header_row=None, skip_rows=0))
@@ -63,7 +52,7 @@ def read_worksheet(path: Path, sheet: str | None) -> Worksheet:
         column -= cells.selected_columns[0].absolute_index
         columns[column][row] = shown
         padded.add(column)
-    return Worksheet(map(list, zip(*columns, strict=True)), numeric, padded)
+    return map(list, zip(*columns, strict=True)), numeric, padded
 
 
 def _holds_table(sheet: fastexcel.ExcelSheet) -> bool:
