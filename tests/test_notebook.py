@@ -52,6 +52,7 @@ def test_a_notebook_shows_tables_as_html(formatter, filled):
     page = shown(formatter, filled.table("SELECT slide, if(patient = 'p1', 7, NULL) AS count FROM slides"))
     assert "<td>p2_&lt;script&gt;</td>" in page
     assert "<td>7</td>" in page
+    assert "<td>3e-07</td>" in shown(formatter, pa.table({"p": [3e-7]}))
     large = shown(formatter, filled.table("SELECT range(1000)::FLOAT[] AS vector FROM range(2000)"))
     assert "first 50 of 2,000 rows" in large
     assert len(large) < 10_000

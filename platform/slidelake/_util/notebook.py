@@ -15,7 +15,7 @@ def table_html(table: pa.Table) -> str:
 
     frame = table.slice(0, _SHOWN_ROWS).to_pandas(types_mapper=pd.ArrowDtype)  # a NULL then leaves integers whole
     with np.printoptions(threshold=6, edgeitems=2):  # a cell may hold a whole vector
-        markup = frame.to_html(index=False, border=0)
+        markup = frame.to_html(index=False, border=0, float_format="{:.7g}".format)  # or 3e-7 would show as 0.0
     if len(table) > _SHOWN_ROWS:
         markup += f"<p>These are the first {_SHOWN_ROWS} of {len(table):,} rows.</p>"
     return markup
