@@ -113,4 +113,4 @@ def test_a_bag_that_holds_everything_is_whole_and_evaluated_once(bag_size):
     sampler = sampler_of([[3, 9], [1, 1]], bag_size, "cluster_weighted")
     rows, mask = sampler.rows(torch.arange(2), torch.zeros(2, dtype=torch.int32), 12)
     assert rows[mask].tolist() == list(range(14))
-    assert sampler.draws == 1
+    assert sampler.whole

@@ -8,8 +8,11 @@ from torch.testing import assert_close
 from slidelake.models.positions import z_order
 from slidelake.models.rings import RandomRings, TopRings, largest
 from slidelake.models.sure import SuRe
+from slidelake.tasks.regression import Regression
+from slidelake.training.bags.pool import Pool
+from slidelake.training.fits import apply
 from tests.models import dense_sure
-from tests.models.cohorts import batch, network_of, random_patients
+from tests.models.cohorts import CPU, DIM, batch, configuration_of, network_of, random_patients
 
 
 def as_mask(chosen):
@@ -86,3 +89,13 @@ def test_the_default_has_the_papers_size():
     block = 4 * 384 + 3 * 384**2 + 3 * (384**2 + 384)
     expected = (1024 * 384 + 384) + 384 + 6 * block + 4 * 384
     assert sum(it.numel() for it in SuRe(1024, SuRe.Options()).parameters()) == expected
+
+
+def test_with_random_neighbours_a_small_patient_scores_the_same_beside_a_large_one():
+    configuration = configuration_of(
+        {"model": "sure", "neighbours": "random", "bag_size": 40, "sampling": "random"}, Regression()
+    )
+    state, patients = configuration.network(DIM, Regression()).state_dict(), random_patients(30, 50)
+    pools = Pool(patients[:1], [30], DIM, CPU), Pool(patients, [30, 50], DIM, CPU)
+    alone, together = (apply([state], configuration, Regression(), pool)[0, 0] for pool in pools)
+    assert alone == pytest.approx(together, abs=1e-5)

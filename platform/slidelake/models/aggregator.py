@@ -34,6 +34,8 @@ class Aggregator(nn.Module):
     values_per_patch: ClassVar[int] = 512
     """Roughly how many values the model computes for one patch. Fits are stacked and ordered by this."""
     width: int
+    is_random = False
+    """Whether its outputs depend on the bag's key even outside training."""
 
     def forward(self, bag: Bag) -> Pooled:
         """Pool features of shape (bags, patches, dim) into embeddings of shape (bags, width)."""

@@ -39,7 +39,8 @@ class SuRe(Aggregator):
     def __init__(self, dim: int, options: Any) -> None:
         super().__init__()
         self.width = options.heads * _HEAD_WIDTH
-        self.rings = TopRings if options.neighbours == "top_k" else RandomRings
+        self.is_random = options.neighbours == "random"
+        self.rings = RandomRings if self.is_random else TopRings
         self.encode = nn.Linear(dim, self.width)
         self.cls = nn.Parameter(torch.randn(self.width))
         self.blocks = nn.ModuleList(_RadialBlock(options.heads) for _ in range(options.depth))

@@ -100,7 +100,10 @@ class Stack:
     def predict(self, pool: Pool, bagging: Bagging) -> tuple[Tensor, Tensor]:
         """Return each fit's outputs and embeddings for all the pool's patients, as (fits, patients, ...)."""
         everyone = np.tile(np.arange(len(pool.lengths)), (len(self), 1))
-        return self.evaluate(pool, everyone, bagging, draws=pool.sampler(bagging).draws)
+        # Where every bag is whole, one draw is as good as several, unless the model itself is random.
+        alike = pool.sampler(bagging).whole and not self._template.aggregator.is_random
+        draws = 1 if alike or bagging.bag_size == "all" else bagging.evaluation_bags
+        return self.evaluate(pool, everyone, bagging, draws=draws)
 
     @torch.no_grad()
     def evaluate(self, pool: Pool, patients: np.ndarray, bagging: Bagging, *, draws: int = 1) -> tuple[Tensor, Tensor]:

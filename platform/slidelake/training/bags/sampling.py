@@ -61,13 +61,13 @@ class Sampler:
     ) -> None:
         self._size = int(lengths.max()) if bagging.bag_size == "all" else bagging.bag_size
         self._sampling = bagging.sampling
-        self._whole = lengths.max() <= self._size
+        self.whole = lengths.max() <= self._size
+        """Whether every patient's bag holds all their patches."""
         self.lengths = np.minimum(lengths, self._size)
         """The size of each patient's bags."""
-        self.draws = 1 if self._whole else bagging.evaluation_bags
         self._totals = torch.from_numpy(lengths).to(device)
         self._starts = self._totals.cumsum(0) - self._totals
-        if self._whole:
+        if self.whole:
             return
         labels = clusters if bagging.k and clusters else [np.zeros(length, np.int16) for length in lengths]
         sizes = np.stack([np.bincount(patient, minlength=bagging.k or 1) for patient in labels])
@@ -82,7 +82,7 @@ class Sampler:
         totals = self._totals[patients, None]
         mask = slots < totals.clamp(max=self._size)
         whole = starts + torch.minimum(slots, totals - 1)
-        if self._whole:
+        if self.whole:
             return whole, mask
         drawn = starts + self._order[starts + self._draw(patients, keys, slots) % totals]
         # In stored order, which reads faster and keeps neighbours together.
