@@ -34,7 +34,7 @@ def shown(formatter, result):
 
 def test_sql_named_queries_searches_and_status_give_arrow_tables(filled, tmp_path):
     (file := tmp_path / "my query.sql").write_text("SELECT slide FROM slides WHERE patient = $who")
-    for query in (file.read_text(), str(file)):
+    for query in (file.read_text(), str(file), file):
         assert filled.table(query, who="p1") == pa.table({"slide": ["p1_a"]})
     means = filled.table("mean-embeddings", cohort="c", extractor="e")
     assert sorted(means["patient"].to_pylist()) == ["p1", "p2"]
@@ -42,6 +42,13 @@ def test_sql_named_queries_searches_and_status_give_arrow_tables(filled, tmp_pat
     assert {type(result) for result in results} == {pa.Table}
     with pytest.raises(InputError, match="p1"):
         filled.table("SELECT patient::INT FROM slides WHERE patient = 'p1'")
+
+
+def test_a_relation_s_name_or_a_missing_file_gets_its_remedy(filled, tmp_path):
+    with pytest.raises(InputError, match="write SQL such as `FROM slides`"):
+        filled.table("labels")
+    with pytest.raises(InputError, match=r"There is no file .*absent\.sql"):
+        filled.query(tmp_path / "absent.sql")
 
 
 def test_sql_and_query_still_give_relations_as_in_the_first_release(filled):
@@ -56,6 +63,7 @@ def test_a_notebook_shows_tables_as_html(formatter, filled):
     large = shown(formatter, filled.table("SELECT range(1000)::FLOAT[] AS vector FROM range(2000)"))
     assert "first 50 of 2,000 rows" in large
     assert len(large) < 10_000
+    assert len(shown(formatter, filled.table("SELECT repeat('x', 100000) AS record"))) < 1000
     status = shown(formatter, filled.status())
     assert "<h4>Cohorts</h4><table" in status
     assert "Failed slides" not in status

@@ -300,7 +300,8 @@ class Lake:
         cohort : str
             The cohort's name.
         extractor : str or list of str
-            An encoder's name, `timm:NAME`, a YAML file that describes an encoder, or an extractor of the lake.
+            An encoder's name, `timm:NAME`, a YAML file that describes an encoder, or an extractor of the lake. Give
+            a list for several.
         weights : str or path, optional
             The encoder's checkpoint, in place of the hub's. This is for a single extractor.
         recipe : str or dict, optional
@@ -345,6 +346,33 @@ class Lake:
         if not embedded.slides:
             log.info("There is nothing to embed.")
         return embedded
+
+    def export_features(self, cohort: str, folder: AnyPath, *, extractor: str, format: Format) -> int:
+        """Write a cohort's vectors as another tool's feature files, with a table of them in `slides.csv`.
+
+        Parameters
+        ----------
+        cohort : str
+            The cohort's name.
+        folder : str or path
+            Where to write. Files of the same names are replaced.
+        extractor : str
+            The extractor whose vectors to write.
+        format : {"trident", "stamp", "stamp1", "clam", "parquet"}
+            The files' layout: `"trident"`, `"stamp"`, `"stamp1"`, `"clam"` or `"parquet"`.
+
+        Returns
+        -------
+        int
+            The number of feature files.
+
+        Examples
+        --------
+        >>> files = lake.export_features("demo", "features", extractor="resnet18", format="stamp")
+        """
+        from slidelake.data.ingest.export_features import export_features
+
+        return export_features(self._existing, cohort, Path(folder), extractor=extractor, format=format)
 
     def import_features(
         self,
@@ -407,39 +435,12 @@ class Lake:
             replace=replace,
         )
 
-    def export_features(self, cohort: str, folder: AnyPath, *, extractor: str, format: Format) -> int:
-        """Write a cohort's vectors as another tool's feature files, with a table of them in `slides.csv`.
-
-        Parameters
-        ----------
-        cohort : str
-            The cohort's name.
-        folder : str or path
-            Where to write. Files of the same names are replaced.
-        extractor : str
-            The extractor whose vectors to write.
-        format : {"trident", "stamp", "stamp1", "clam", "parquet"}
-            The files' layout.
-
-        Returns
-        -------
-        int
-            The number of feature files.
-
-        Examples
-        --------
-        >>> files = lake.export_features("demo", "features", extractor="resnet18", format="stamp")
-        """
-        from slidelake.data.ingest.export_features import export_features
-
-        return export_features(self._existing, cohort, Path(folder), extractor=extractor, format=format)
-
-    def table(self, query: str, /, **parameters: Any) -> pa.Table:
+    def table(self, query: AnyPath, /, **parameters: Any) -> pa.Table:
         """Run SQL or a named query, and return its whole result.
 
         Parameters
         ----------
-        query : str
+        query : str or path
             One `SELECT` statement, the name of a query that ships with slidelake, or the path of a `.sql` file.
         **parameters
             Values for the query's own parameters, which it writes as `$name`.
@@ -454,6 +455,7 @@ class Lake:
         >>> slides = lake.table("SELECT slide, patches FROM embedded WHERE cohort = $cohort", cohort="demo")
         >>> leaderboard = lake.table("leaderboard", study="demo").to_pandas()
         """
+        query = os.fspath(query)
         is_named = query.replace("-", "_").isidentifier() or query.endswith(".sql")
         return Session.table(self.query(query, **parameters) if is_named else self.sql(query, **parameters))
 
@@ -478,12 +480,12 @@ class Lake:
         """
         return Session(self._existing).sql(query, parameters)
 
-    def query(self, name: str, /, **arguments: Any) -> duckdb.DuckDBPyRelation:
+    def query(self, name: AnyPath, /, **arguments: Any) -> duckdb.DuckDBPyRelation:
         """Start a named query, as `sql` starts one that you write out.
 
         Parameters
         ----------
-        name : str
+        name : str or path
             The name of a query that ships with slidelake, or the path of a `.sql` file.
         **arguments
             Values for the query's own parameters. The command `slidelake query` lists them.
@@ -497,7 +499,7 @@ class Lake:
         --------
         >>> rows = lake.query("leaderboard", study="demo").fetchall()
         """
-        return Session(self._existing).query(name, **arguments)
+        return Session(self._existing).query(os.fspath(name), **arguments)
 
     def at(self, study: str) -> Lake:
         """Open the lake as a study's latest run saw it, whatever has changed since.
@@ -913,7 +915,7 @@ class Lake:
         cohort : str, optional
             The cohort to remove from. If nothing else is given, all its slides, vectors and labels are removed.
         patients, slides : list of str, optional
-            Remove only these patients or slides of the cohort.
+            Lists of names. Only these patients or slides of the cohort are removed.
         extractor : str, optional
             Remove only this extractor's vectors. Without a cohort, remove the extractor itself too.
         labels : str, optional
@@ -923,7 +925,7 @@ class Lake:
         purge : bool, default=False
             Also erase the data from earlier versions, and delete the runs that used them.
         keep : list of str, optional
-            With `purge`, patients who once had a purged patient's slide, but who are other people.
+            With `purge`, a list of patients who once had a purged patient's slide, but who are other people.
 
         Examples
         --------
@@ -948,7 +950,7 @@ class Lake:
         cohort : str
             The cohort's name.
         patients, slides : list of str, optional
-            Their names. By default, all that were purged from the cohort.
+            Lists of their names. By default, all that were purged from the cohort.
 
         Examples
         --------

@@ -7,18 +7,29 @@ import numpy as np
 import pyarrow as pa
 
 _SHOWN_ROWS = 50
+_SHOWN_CHARACTERS = 300
 
 
 def table_html(table: pa.Table) -> str:
     """Render a table's first rows, and say how many it has."""
     import pandas as pd
 
-    frame = table.slice(0, _SHOWN_ROWS).to_pandas(types_mapper=pd.ArrowDtype)  # a NULL then leaves integers whole
+    columns = [_shortened(column) for column in table.slice(0, _SHOWN_ROWS).columns]
+    frame = pa.table(columns, table.column_names).to_pandas(types_mapper=pd.ArrowDtype)  # keeps integers with NULLs
     with np.printoptions(threshold=6, edgeitems=2):  # a cell may hold a whole vector
         markup = frame.to_html(index=False, border=0, float_format="{:.7g}".format)  # or 3e-7 would show as 0.0
     if len(table) > _SHOWN_ROWS:
         markup += f"<p>These are the first {_SHOWN_ROWS} of {len(table):,} rows.</p>"
     return markup
+
+
+def _shortened(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Cut long texts, such as a run's whole record."""
+    import pyarrow.compute as pc
+
+    if not pa.types.is_string(column.type):
+        return column
+    return pc.replace_substring_regex(column, f"(?s)^(.{{{_SHOWN_CHARACTERS}}}).+", "\\1…")
 
 
 def show_tables_as_html() -> None:

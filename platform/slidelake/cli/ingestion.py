@@ -89,7 +89,7 @@ def encoders() -> None:
 
 @app.command()
 def fetch(names: Annotated[list[str], Argument(metavar="ENCODER...")]) -> None:
-    """Download encoders' weights before a job needs them, and check that they load."""
+    """Download encoders' weights, and check that they load."""
     from slidelake.encoders.catalogue import find_encoder
     from slidelake.encoders.weights import load_weights
 
@@ -107,7 +107,7 @@ def preview(
     ] = "resnet18",
     recipe: Recipe = None,
 ) -> None:
-    """Draw each slide's tissue and patches before embedding, with an index page that puts the worst first."""
+    """Draw each slide's tissue and patches before embedding. An index page lists the worst slides first."""
     open_lake(context).preview(cohort, folder, extractor=extractor, recipe=recipe)
 
 

@@ -36,7 +36,7 @@ def check(context: Context) -> None:
 
 @app.command()
 def recover(context: Context) -> None:
-    """Put back the slides whose vectors `check` reports as orphans."""
+    """Put back the slides of orphaned vectors. `check` reports those."""
     open_lake(context).recover()
 
 

@@ -26,7 +26,7 @@ def submit(
         str | None, Option(envvar="MLFLOW_TRACKING_URI", help="MLflow's URI on the head. By default, the head's own.")
     ] = None,
 ) -> None:
-    """Run a study, or any other command, as a job on the cluster whose dashboard is at --address."""
+    """Run a study or another command as a job on a cluster. Give the cluster's dashboard as --address."""
     from slidelake.runtime.jobs_api import Jobs
     from slidelake.tracking.server import IN_TEMPORARY_FOLDER, require_lasting
 

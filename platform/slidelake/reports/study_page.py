@@ -83,13 +83,15 @@ def _pretrained_on(extractor: StoredExtractor) -> tuple[str, ...]:
 
 def _results(results: Results) -> Iterator[Block]:
     resamples = results.run.record["study"]["resamples"]
-    selected = "; “selected” is not: in each fold it is the MIL configuration that did best on inner validation"
+    selected = (
+        " “selected” has no such bias. In each fold, it is the MIL configuration that did best on inner validation."
+    )
     yield (
         "Metrics of ranking, such as AUROC, C-index and correlations, are taken within each test fold and averaged "
         "over folds and seeds. Errors and calls are pooled. The 95% intervals come from "
         f"{resamples:,} resamples, and allow for the training patients that folds share. Differences are paired. "
-        "The trivial predictor never sees a slide. The top row of many is flattered by having been picked"
-        f"{selected if 'selected' in results.names else ''}."
+        "The trivial predictor never sees a slide. The best of many rows looks better than it is, because it was "
+        f"picked.{selected if 'selected' in results.names else ''}"
     )
     for name, population in results.populations.items():
         yield from ({"kind": "notice", "text": f"{name}: {note}."} for note in population["scoring_notes"])

@@ -62,5 +62,7 @@ def find_query(name: str) -> Query:
         except UnicodeDecodeError:  # a letter that is read wrongly would match nothing, silently
             raise InputError(f"{name} is not UTF-8. Save it as UTF-8.") from None
     if (key := name.removesuffix(".sql").replace("-", "_")) not in (known := queries()):
-        raise unknown("query", name, known)
+        if name.endswith(".sql"):
+            raise InputError(f"There is no file {name}. Check the path.")
+        raise InputError(f"{unknown('query', name, known)} To read a relation, write SQL such as `FROM slides`.")
     return known[key]
