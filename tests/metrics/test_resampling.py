@@ -111,5 +111,6 @@ def test_the_interval_of_a_share_is_wilsons(hits):
 
 def test_a_few_odd_resamples_do_not_make_a_nearly_perfect_score_look_like_chance():
     correlations = np.append(np.full(97, 0.998), [0.93] * 4)
-    low, _ = Bootstrap(np.arange(40), 0).interval(correlations, "correlation", 0)
+    low, high = Bootstrap(np.arange(40), 0).interval(correlations, "correlation", 0)
     assert 0.9 < low < 0.998 - 2 * correlations.std()
+    assert 0.998 < high < 1

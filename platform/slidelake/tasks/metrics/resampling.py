@@ -93,9 +93,12 @@ class Bootstrap:
 
 def _wilson(share: float, reach: float, t: float) -> Array:
     """Return Wilson's interval, for as many trials as would make a symmetric one `share` ± `reach`."""
-    # Near 0 and 1, a few odd resamples would pull it far away. It is pulled no more than for one miss in those trials.
-    pull = min(reach**2 / (share * (1 - share)), t * reach)
-    return ((share + pull / 2 + np.array([-1, 1]) * np.sqrt(reach**2 + pull**2 / 4)) / (1 + pull)).clip(0, 1)
+    pull = reach**2 / (share * (1 - share))
+    # Near 0 and 1, a few odd resamples would pull it far away. It reaches no further than for one miss in those trials.
+    pulls = np.array([pull, min(pull, t * reach)])
+    centres = (share + pulls / 2) / (1 + pulls)
+    halves = np.sqrt(reach**2 + pulls**2 / 4) / (1 + pulls)
+    return np.array([(centres - halves).max(), (centres + halves).min()]).clip(0, 1)
 
 
 def _is_extreme(value: float, scale: Scale) -> bool:
