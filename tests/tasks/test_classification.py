@@ -105,14 +105,25 @@ def shrunken(count, seed, **settings):
     return read(truth, **settings).task, 1.0 * truth[:, None], outputs, expit(log_odds)
 
 
-def test_probabilities_are_calibrated_and_the_call_has_the_best_balanced_accuracy():
+def test_probabilities_are_calibrated_and_the_call_finds_both_classes_alike():
     task, targets, outputs, true_chances = shrunken(3000, 0)
     columns = decoded(task, targets, outputs)
     assert np.abs(columns["prediction"] - true_chances).mean() < 0.01
     false_rate, true_rate, _ = metrics.roc_curve(targets[:, 0], outputs[:, 1])
     found = metrics_of(task, targets, columns)
-    assert found["balanced_accuracy"] == pytest.approx(0.5 + max(true_rate - false_rate) / 2)
+    assert found["recall_true"] == pytest.approx(found["recall_false"], abs=0.002)
+    assert found["balanced_accuracy"] == pytest.approx(0.5 + max(true_rate - false_rate) / 2, abs=0.01)
     assert found["recall"] > 0.6  # where calling at 0.5 would find a quarter
+
+
+def test_a_few_validation_patients_give_a_steady_call():
+    """At the best balanced accuracy of so few, the recall's deviation is over 0.1."""
+    recalls = []
+    for seed in range(30):
+        task, targets, outputs, _ = shrunken(2000, seed)
+        calibration = task.finish({}, targets, outputs, train=np.arange(100), validation=np.arange(100, 250))
+        recalls.append(metrics_of(task, targets[250:], task.decode(outputs[250:], calibration))["recall"])
+    assert np.std(recalls) < 0.07
 
 
 def test_a_sensitivity_is_reached_on_new_patients():

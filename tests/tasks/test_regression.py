@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from scipy import special, stats
+from scipy.optimize import brentq
 from sklearn import metrics
 
 from slidelake.errors import InputError
@@ -81,7 +82,9 @@ def test_metrics_at_a_threshold(threshold):
     found = metrics_of(task, TARGETS, columns)
     assert {key: found[f"{key}_{name}"] for key in expected} == pytest.approx(expected)
     false_rate, true_rate, _ = metrics.roc_curve(truth, scores)
-    assert found[f"balanced_accuracy_{name}_tuned"] == pytest.approx(0.5 + max(true_rate - false_rate) / 2, abs=0.01)
+    where_equal = brentq(lambda rate: np.interp(1 - rate, false_rate, true_rate) - rate, 0, 1)
+    tuned = [found[f"{key}_{name}_tuned"] for key in ("recall", "balanced_accuracy")]
+    assert tuned == pytest.approx([where_equal] * 2, abs=0.02)
     classes = task.rows(TARGETS, columns)["target_class"]
     assert ((classes == "positive").sum(), (classes == "middle").sum()) == (truth.sum(), (~scored).sum())
 

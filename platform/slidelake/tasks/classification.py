@@ -46,7 +46,7 @@ class Classification(Task):
     classes: tuple[str, ...] = ()
     """Of two, the second is the positive one. By default the target's values, in the order of `_default_order`."""
     sensitivity: float | None = Field(None, gt=0, lt=1)
-    """The share of positives that calls should find. By default they have the best balanced accuracy."""
+    """The share of positives that calls should find. By default it is the same as of negatives."""
 
     @field_validator("classes", mode="before")
     @classmethod

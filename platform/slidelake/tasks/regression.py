@@ -60,7 +60,7 @@ class Regression(Task):
     """The first two pass a sigmoid, so predictions stay within the training range."""
     thresholds: tuple[str, ...] = ()
     sensitivity: float | None = Field(None, gt=0, lt=1)
-    """The share of positives that calls should find. By default they have the best balanced accuracy."""
+    """The share of positives that calls should find. By default it is the same as of negatives."""
 
     @field_validator("thresholds", mode="before")
     @classmethod

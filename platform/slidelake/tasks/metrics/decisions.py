@@ -58,19 +58,19 @@ def calibration_set(positive: Array, importance: Array, *, train: Array, validat
 
 
 def decision_point(scores: Array, positive: Array, importance: Array, sensitivity: float | None) -> float | None:
-    """Find the score above which to call a patient positive, or None if no point does better than chance.
+    """Find the score above which to call a patient positive, or None if the scores or the classes are all the same.
 
-    It has the best balanced accuracy or, with `sensitivity`, is the highest that new patients should reach it at.
+    There, sensitivity equals specificity. The best balanced accuracy lies near it, but is too noisy to find on a few
+    patients. With `sensitivity`, it is the highest point at which new patients should reach that.
     """
     levels, level_of = np.unique(scores, return_inverse=True)
     hits, misses = (np.bincount(level_of, importance * side) for side in (positive, ~positive))
-    if not (hits.any() and misses.any()):
+    if not (hits.any() and misses.any()) or (len(levels) == 1 and sensitivity is None):
         return None
     points = np.append(np.nextafter(levels[0], -np.inf), (levels[:-1] + levels[1:]) / 2)  # each just below its level
     lost, cleared = ((counts.cumsum() - counts) / counts.sum() for counts in (hits, misses))
     if sensitivity is None:
-        gain = cleared - lost
-        return float(points[gain.argmax()]) if gain.max() > 1e-9 else None
+        return float(points[np.abs(1 - lost - cleared).argmin()])
     # A new positive patient falls below the kth lowest of n with a chance of k ÷ (n + 1).
     count = np.count_nonzero(importance * positive)
     allowed = (lost * count + 1) / (count + 1) <= 1 - sensitivity + 1e-9
