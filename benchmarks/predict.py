@@ -126,13 +126,16 @@ def judge_tcga(lake, cohort):
     scores = lake.predict("hrd", cohort=cohort)
     labels = lake.sql("SELECT patient, HRD FROM labels WHERE cohort = $cohort AND HRD IS NOT NULL", cohort=cohort)
     known = scores.join(labels.to_arrow_table(), "patient", join_type="inner")
+    positive, called = known["HRD"].to_numpy() > 42, known["class_gt42"].to_numpy() == "positive"
     return {
         "patients": scores.num_rows,
         "flagged": flagged(scores),
         "labelled": known.num_rows,
         "coverage": coverage(known, known["HRD"].to_numpy()),
         "width": np.mean(scores["high"].to_numpy() - scores["low"].to_numpy()),
-        "recall": np.mean(known["class_gt42"].to_numpy()[known["HRD"].to_numpy() > 42] == "positive"),
+        "auroc": roc_auc_score(positive, known["prediction"]),
+        "recall": called[positive].mean(),
+        "specificity": 1 - called[~positive].mean(),
     }
 
 

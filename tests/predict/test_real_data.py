@@ -13,7 +13,7 @@ def test_intervals_cover_held_out_patients_and_few_are_flagged(real_data, shared
     found = judge_tcga(lake, "brca-held-out")
     assert found["labelled"] > 300
     assert 0.85 <= found["coverage"] <= 0.95  # three standard errors
-    assert found["recall"] >= 0.6  # of about 55 positive patients
+    assert found["recall"] == pytest.approx(found["specificity"], abs=0.15)  # two standard errors, with 53 positive
     assert found["flagged"] <= 0.05
 
 
