@@ -92,6 +92,12 @@ def test_a_fits_own_chance_is_not_taken_for_its_training_patients_doing():
     assert PairedScores(*np.random.default_rng(0).normal(size=(2, 100_000, 1)), 0.6).instability() < 0.02
 
 
+def test_several_seeds_average_a_fits_own_chance_away():
+    shared, *own = np.random.default_rng(0).normal(size=(3, 100_000, 1))
+    scores = [0.3**0.5 * shared + 0.7**0.5 * part for part in own]  # half is the training patients' doing
+    assert PairedScores(*scores, 0.6).instability(3) == pytest.approx(0.5 / (0.5 + 0.5 / 3), abs=0.02)
+
+
 def test_the_interval_of_a_skewed_error_covers():
     bootstrap, errors = Bootstrap(np.arange(100), 200), np.random.default_rng(0).gamma(3, size=(1000, 100)) - 3
     (weights,) = bootstrap.weights(np.arange(100))

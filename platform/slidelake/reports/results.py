@@ -116,5 +116,8 @@ def as_text(row: dict[str, Any] | None, *, signed: bool = False) -> tuple[str, s
     """Format the value and the interval of a row of `metrics`."""
     if row is None:
         return "", ""
-    sign = "+" if signed and (row["value"] or 0) > 0 else ""
-    return sign + number(row["value"]), "" if row["low"] is None else f"({number(row['low'])} to {number(row['high'])})"
+    value, low, high = row["value"], row["low"], row["high"]
+    if low is not None and high - low > 0.01:  # beside such an interval, 7.12e-05 would be false precision
+        value, low, high = (figure if abs(figure) >= 0.001 else round(figure, 3) + 0.0 for figure in (value, low, high))
+    sign = "+" if signed and (value or 0) > 0 else ""
+    return sign + number(value), "" if low is None else f"({number(low)} to {number(high)})"

@@ -35,14 +35,18 @@ class PairedScores:
     def __sub__(self, other: "PairedScores") -> "PairedScores":
         return PairedScores(self.first - other.first, self.second - other.second, max(self.overlap, other.overlap))
 
-    def instability(self) -> float:
+    def instability(self, seeds: float = 1) -> float:
         """Return the share of their variance that other training patients would change: 1 where a model fits noise.
 
         The rest is steady, or comes from the fit's own chance, such as its starting weights. Two fits agree in the
         steady part and in `overlap` of this one. That leaves it open, so this is the most that their agreement allows.
+        Scoring each patient with several `seeds` averages the fits' own chance away.
         """
         spread = (self.first.var(axis=0) + self.second.var(axis=0)).sum() if len(self.first) else 0
         if not spread > 0:
             return 1.0
         disagreement = min(1, (self.first - self.second).var(axis=0).sum() / spread)
-        return float(min(disagreement / max(1 - self.overlap, 1e-9), (1 - disagreement) / max(self.overlap, 1e-9)))
+        if disagreement < 1 - self.overlap:
+            return float(disagreement / (1 - self.overlap))
+        unstable = (1 - disagreement) / max(self.overlap, 1e-9)  # nothing is steady, and the rest is chance
+        return float(unstable / (unstable + (1 - unstable) / seeds))

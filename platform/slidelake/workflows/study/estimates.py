@@ -133,15 +133,16 @@ class _Dependence:
     reciprocity: float
     scores: PairedScores
     errors: PairedScores
+    seeds: float = 1  # How often a tested patient is scored, on average.
 
     def __sub__(self, other: "_Dependence") -> "_Dependence":
         """Return the dependence of the difference between two configurations."""
         most = max(self.reciprocity, other.reciprocity)
-        return _Dependence(most, self.scores - other.scores, self.errors - other.errors)
+        return _Dependence(most, self.scores - other.scores, self.errors - other.errors, self.seeds)
 
     def of(self, metric: str) -> float:
         """Return the variance that the bootstrap cannot see, as a share of what it can."""
-        return self.reciprocity * (self.errors if is_error(metric) else self.scores).instability()
+        return self.reciprocity * (self.errors if is_error(metric) else self.scores).instability(self.seeds)
 
 
 def _measure_dependence(design: Design, tested: list[ScoredFit]) -> _Dependence:
@@ -165,8 +166,11 @@ def _measure_dependence(design: Design, tested: list[ScoredFit]) -> _Dependence:
 
     scores = np.stack([scoring.standardised(fit.columns["scores"][everyone], everyone) for fit in fits])
     errors = np.stack([design.task.errors(design.targets[everyone], take(fit.columns, everyone)) for fit in fits])
-    pairs = (PairedScores(each[testers, patients], each[validators, patients], overlap) for each in (scores, errors))
-    return _Dependence(reciprocity(is_tested, trained > 0), *pairs)
+    of_scores, of_errors = (
+        PairedScores(each[testers, patients], each[validators, patients], overlap) for each in (scores, errors)
+    )
+    seeds = is_tested.sum() / is_tested.any(axis=0).sum()
+    return _Dependence(reciprocity(is_tested, trained > 0), of_scores, of_errors, seeds)
 
 
 def _training_shares(fit: ScoredFit, *, of_validation: float) -> np.ndarray:
