@@ -112,7 +112,7 @@ def test_kaplan_meier_curves_are_of_the_patients_behind_the_hazard_ratio_and_p(l
         table = compare_survival(Surv.from_arrays(event, time), high, return_stats=True)[2]
         low_rate, high_rate = table["observed"] / table["expected"]
         assert high_rate / low_rate == stated(subtitle)
-        low, high, p = map(float, re.search(r"\((\S+) to (\S+)\), p (\S+)", subtitle).groups())
+        low, high, p = map(float, re.search(r"\((\S+) to (\S+)\), log-rank p (\S+)", subtitle).groups())
         assert (p < 0.05) == (not low <= 1 <= high)
 
 

@@ -32,7 +32,7 @@ def plots(results: Results, test_set: TestSet) -> Iterator[Block]:
         if task["kind"] == "regression":
             yield figures.figure(name, f"RMSE {stated(name, 'rmse')}", figures.predicted_against_true, rows)
         elif task["kind"] == "survival":
-            numbers = f"Hazard ratio {stated(name, 'hazard_ratio')}, p {stated(name, 'log_rank_p')}"
+            numbers = f"Hazard ratio {stated(name, 'hazard_ratio')}, log-rank p {stated(name, 'log_rank_p')}"
             yield figures.figure(name, numbers, figures.kaplan_meier, rows)
     if len(classes := task.get("classes", ())) > 2:
         curves = [(_shortened(name), _rankings(shown[best], task, code)) for code, name in enumerate(classes)]
